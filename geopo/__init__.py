@@ -12,6 +12,7 @@ with epy.lazy_api_imports(globals()):
     from geopo.graph import graph_advantages as graph_advantages
     from geopo.objectives import make_objective as make_objective
     from geopo.reporting.page import report as report
+    from geopo.sweeping.loop import sweep as sweep
     from geopo.training.exporting import export as export
     from geopo.training.loop import train as train
     from geopo.training.saved_rollouts import load_rollout as load_rollout

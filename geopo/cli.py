@@ -14,6 +14,7 @@ from geopo.errors import GeopoError
 
 COMMANDS = [
     "train",
+    "sweep",
     "eval",
     "report",
     "export",

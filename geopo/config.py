@@ -14,20 +14,30 @@ from ml_collections import ConfigDict
 
 from geopo.errors import GeopoError, unknown
 from geopo.objectives import Objective
-from geopo.schema import KEYS
-from geopo.settings import Settings
+from geopo.schema import KEYS, flatten
+from geopo.settings import Settings, SweepSettings
 from geopo.user_code import describe, load_file, names_user_code
+
+# The entries of these two are themselves named by dotted keys.
+SWEPT, OWN = "sweep.settings", "sweep.overrides"
 
 
 def default_config() -> ConfigDict:
     """Every key at its default. `objective` holds only `name` and the parameters that you set."""
-    return as_config(dataclasses.asdict(Settings()))
+    return as_config(dataclasses.asdict(Settings()) | {"sweep": vars(SweepSettings())})
 
 
-def as_config(values: Mapping[str, Any]) -> ConfigDict:
+def as_config(values: Mapping[str, Any], convert_dict: bool = True) -> ConfigDict:
+    # Dicts under `sweep` stay dicts: a ConfigDict with dotted keys cannot be assigned or copied.
+    sections = {
+        name: as_config(value, convert_dict=name != "sweep")
+        for name, value in values.items()
+        if convert_dict and isinstance(value, Mapping)
+    }
     # Types are checked when a run starts, so that `0` may become `0.04` and one path several.
-    sections = {k: as_config(v) if isinstance(v, Mapping) else v for k, v in values.items()}
-    return ConfigDict(sections, type_safe=False, allow_dotted_keys=True)
+    return ConfigDict(
+        {**values, **sections}, type_safe=False, convert_dict=convert_dict, allow_dotted_keys=True
+    )
 
 
 def shipped_configs() -> list[str]:
@@ -39,14 +49,16 @@ def load_config(
     name: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None
 ) -> ConfigDict:
     """A shipped config by name, or a Python file's `get_config()`, with dotted overrides."""
-    name = os.fspath(name)
+    return with_overrides(written_config(os.fspath(name)), overrides or {})
+
+
+def written_config(name: str) -> ConfigDict:
+    """As its file made it, so that values derived by `get_ref` can still follow overrides."""
     if names_user_code(name):
-        config = _run_file(name)
-    elif name in shipped_configs():
-        config = pkgutil.resolve_name(f"geopo.configs.{name}:get_config")()
-    else:
+        return _run_file(name)
+    if name not in shipped_configs():
         raise unknown("config", name, shipped_configs())
-    return with_overrides(config, overrides or {})
+    return pkgutil.resolve_name(f"geopo.configs.{name}:get_config")()
 
 
 def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDict:
@@ -63,6 +75,9 @@ def with_overrides(config: ConfigDict, overrides: Mapping[str, Any]) -> ConfigDi
         key = next((key for key in KEYS if f"{path}.".startswith(f"{key}.")), None)
         if key is None or (key != path and not isinstance(KEYS[key].default, dict)):
             raise unknown("config key", path, KEYS)
+        if key in (SWEPT, OWN) and key != path:  # the file may have spelt it nested or dotted
+            entries = flatten(values.get("sweep", {}).get(key.removeprefix("sweep."), {}))
+            path, value = key, entries | flatten({path.removeprefix(f"{key}."): value})
         *parents, last = path.split(".")
         section = values
         for parent in parents:
@@ -89,12 +104,26 @@ def _with_references_updated(config: ConfigDict, overrides: Mapping[str, Any]) -
 
 def parse_value(path: str, text: str) -> Any:
     """What the text after `--config.path=` means for that key."""
+    if path.startswith(f"{OWN}."):
+        return parse_value(path.removeprefix(f"{OWN}.").partition(".")[2], text)
+    if path.startswith(f"{SWEPT}."):
+        if isinstance(values := _literal(text), list | tuple):
+            return values
+        return [parse_value(path.removeprefix(f"{SWEPT}."), part) for part in _listed(text)]
     kind = KEYS[path].kind if path in KEYS else None
     if kind is str or path == "objective.name":
         return text
     if kind == tuple[str, ...] and not text.lstrip("([ ").startswith(("'", '"')):
-        listed = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
-        return tuple(part.strip() for part in listed.split(",") if part.strip())
+        return _listed(text)
+    return _literal(text)
+
+
+def _listed(text: str) -> tuple[str, ...]:
+    listed = text[1:-1] if text[:1] + text[-1:] in ("()", "[]") else text
+    return tuple(part.strip() for part in listed.split(",") if part.strip())
+
+
+def _literal(text: str) -> Any:
     for parse in (ast.literal_eval, json.loads):
         with contextlib.suppress(ValueError, SyntaxError):
             return parse(text)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from geopo.errors import GeopoError, unknown
-from geopo.settings import Rule, Settings
+from geopo.settings import Rule, Settings, SweepSettings
 
 TYPE_NAMES = {int: "a whole number", float: "a number", bool: "True or False", str: "text"}
 
@@ -30,7 +30,7 @@ def _declared(section: Any, prefix: str = "") -> Iterator[tuple[str, Key]]:
             yield prefix + field.name, Key(field.type, default, **field.metadata)
 
 
-KEYS = dict(_declared(Settings()))
+KEYS = dict(_declared(Settings())) | dict(_declared(SweepSettings(), "sweep."))
 
 
 def build(values: Any, section: Any = Settings, prefix: str = "") -> Any:
@@ -41,6 +41,8 @@ def build(values: Any, section: Any = Settings, prefix: str = "") -> Any:
     checked = {}
     for name, value in values.items():
         path = prefix + name
+        if path == "sweep":  # it says which runs to make, and is no part of any
+            continue
         if name not in kinds:
             raise unknown("config key", path, [*KEYS, *(prefix + known for known in kinds)])
         if dataclasses.is_dataclass(kinds[name]):

@@ -401,6 +401,28 @@ class LogSettings:
 
 
 @dataclass(frozen=True)
+class SweepSettings:
+    """Only `geopo sweep` reads these. They are no part of a run's `Settings`."""
+
+    methods: tuple[str, ...] = key(
+        (),
+        "Objectives, `tree`, `graphpo`, `file.py:function` or labels of `sweep.overrides`. "
+        "The others are compared with the first. Empty: the config's own.",
+        free=True,
+    )
+    seeds: tuple[int, ...] = key((), "Empty: `seed` alone.", NOT_NEGATIVE, free=True)
+    settings: dict[str, Any] = key(
+        {}, "Values to try, by key, as in `sweep.settings.optimizer.learning_rate`.", free=True
+    )
+    overrides: dict[str, Any] = key(
+        {}, "One method's own keys, as in `sweep.overrides.gopo.objective.mu`.", free=True
+    )
+    metric: str = key(
+        "", "What the table ranks by, highest first. Empty: the first set's score.", free=True
+    )
+
+
+@dataclass(frozen=True)
 class Settings:
     seed: int = key(0, "Seeds the order of the data, the samples and a random model.", NOT_NEGATIVE)
     steps: int = key(100, "Rollouts, each with its updates.", NOT_NEGATIVE, free=True)

@@ -3,7 +3,7 @@
 import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from geopo.schema import KEYS
 # A section's keys follow from this choice, so a label has them only where they vary under it.
 CHOSEN_BY = {"objective": "objective.name", "credit": "rollout.kind", "graph": "rollout.kind"}
 BARE_KEYS = ("objective.name", "rollout.kind", "model.name")  # Their values speak for themselves.
+LENGTH_KEYS = ("steps", "train.token_budget")
 MOST_KEYS_IN_A_LABEL = 4
 LONGEST_VALUE_IN_A_LABEL = 40
 FINAL_FIGURES = {
@@ -24,6 +25,7 @@ FINAL_FIGURES = {
     "completions/mean_length": "Length",
     "kl": "KL",
     "step_time": "Seconds a step",
+    "num_tokens": "Tokens",
 }
 
 
@@ -35,10 +37,14 @@ class Setting:
     runs: list[Run]
 
 
-def group_seeds(runs: Sequence[Run]) -> list[Setting]:
+def group_seeds(runs: Sequence[Run], given: Mapping[str, str] | None = None) -> list[Setting]:
+    """`given` has labels by run folder, which take the place of those that the configs suggest."""
     groups = list(_groups(runs, [_changes_results, lambda key: key != "seed"]))
     configs = [group[0].config for group in groups]
-    labels = [_label(config, configs) for config in configs]
+    labels = [
+        (given or {}).get(str(group[0].folder.path)) or _label(group[0].config, configs)
+        for group in groups
+    ]
     counts = Counter(labels)
     return [
         Setting(f"{label} ({group[0].name})" if counts[label] > 1 else label, group)
@@ -66,12 +72,32 @@ def final_figures(settings: Sequence[Setting], scores: Sequence[str]) -> dict[st
             _change(_series(setting, key)) for setting in settings
         ]
     for key, title in FINAL_FIGURES.items():
-        columns[title] = [
-            _spread([values[-max(1, len(values) // 10) :].mean() for values in _series(s, key)])
-            for s in settings
-        ]
-    columns["Tokens"] = [_spread([v[-1] for v in _series(s, "num_tokens")]) for s in settings]
+        columns[title] = [_spread(finals(setting.runs, key)) for setting in settings]
     return {title: cells for title, cells in columns.items() if any(cells)}
+
+
+def finals(runs: Sequence[Run], key: str) -> list[float]:
+    return [value for run in runs if (value := run.final(key)) is not None]
+
+
+def decisive(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The keys that decide how a run ends and is scored, rather than only how fast."""
+    also = ("seed", "data.eval", "eval.every", *LENGTH_KEYS)
+    return {key: value for key, value in config.items() if _changes_results(key) or key in also}
+
+
+def short_key(key: str) -> str:
+    return key.removeprefix("objective.").removeprefix("optimizer.")
+
+
+def show_value(value: Any) -> str:
+    if isinstance(value, list):
+        return str(value[0]) if len(value) == 1 else f"({', '.join(map(str, value))})"
+    return '""' if value == "" else str(value)
+
+
+def show_number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
 def _changes_results(key: str) -> bool:
@@ -112,16 +138,12 @@ def _label(config: dict[str, Any], configs: Sequence[dict[str, Any]]) -> str:
         value = _show(config, key)
         if len(value) > LONGEST_VALUE_IN_A_LABEL:
             value = "…" + value[-LONGEST_VALUE_IN_A_LABEL:]
-        name = key.removeprefix("objective.").removeprefix("optimizer.")
-        parts.append(value if key in BARE_KEYS else f"{name}={value}")
+        parts.append(value if key in BARE_KEYS else f"{short_key(key)}={value}")
     return ", ".join(parts + ["…"] * (len(keys) > len(parts)))
 
 
 def _show(config: dict[str, Any], key: str) -> str:
-    value = config.get(key, "–")
-    if isinstance(value, list):
-        return str(value[0]) if len(value) == 1 else f"({', '.join(map(str, value))})"
-    return '""' if value == "" else str(value)
+    return show_value(config.get(key, "–"))
 
 
 def _series(setting: Setting, key: str) -> list[np.ndarray]:
@@ -132,7 +154,7 @@ def _progress(runs: Sequence[Run]) -> str:
     reached = [run.last_step for run in runs]
     planned = max(run.config["steps"] for run in runs)
     text = "–".join(f"{step:,}" for step in sorted({min(reached), max(reached)}))
-    return f"{text} of {planned:,}" if min(reached) < planned else text
+    return text if all(run.has_reached(run.config) for run in runs) else f"{text} of {planned:,}"
 
 
 def _change(series: Sequence[np.ndarray]) -> str:
@@ -142,11 +164,7 @@ def _change(series: Sequence[np.ndarray]) -> str:
     return f"{np.mean([values[0] for values in series]):.1%} → {last}"
 
 
-def _number(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def _spread(values: Sequence[float], show: Callable[[float], str] = _number) -> str:
+def _spread(values: Sequence[float], show: Callable[[float], str] = show_number) -> str:
     if len(values) < 2:
         return "".join(map(show, values))
     return f"{show(statistics.mean(values))} ± {show(statistics.stdev(values))}"

@@ -11,6 +11,7 @@ from geopo.reporting import charts, examples
 from geopo.reporting.comparison import config_cells, final_figures, group_seeds
 from geopo.reporting.graph_picture import GOLDEN_ANGLE, TEMPLATES
 from geopo.reporting.runs import Run, load_runs
+from geopo.reporting.sweep_table import Results, read_results
 from geopo.workdir import Workdir
 
 Path = str | os.PathLike[str]
@@ -23,11 +24,21 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#0
 def report(runs: Path | Sequence[Path], output: Path = "report.html") -> epath.Path:
     """Compares runs, or folders of runs, in one HTML file. Replaces only an earlier report."""
     path = Workdir(output).path
-    if path.exists() and not _is_report(path):
+    if not may_replace(path):
         raise GeopoError(f"{output} exists and is not a geopo report. Choose another output.")
-    page = _render(load_runs([runs] if isinstance(runs, str | os.PathLike) else runs))
+    folders = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
+    page = _render(load_runs(folders), _sweeps(folders))
     Workdir(path.parent).write(path.name, OPENING + page.encode(errors="replace"))
     return path
+
+
+def may_replace(path: epath.Path) -> bool:
+    return not path.exists() or _is_report(path)
+
+
+def _sweeps(folders: Sequence[Path]) -> dict[Workdir, Results]:
+    distinct = {str(folder.path): folder for folder in map(Workdir, folders)}.values()
+    return {folder: results for folder in distinct if (results := read_results(folder)).rows}
 
 
 def _is_report(path: epath.Path) -> bool:
@@ -40,8 +51,16 @@ def _is_report(path: epath.Path) -> bool:
         return False
 
 
-def _render(runs: Sequence[Run]) -> str:
-    settings = group_seeds(runs)
+def _render(runs: Sequence[Run], sweeps: dict[Workdir, Results]) -> str:
+    labels = {
+        str(folder.path / name): row.label
+        for folder, results in sweeps.items()
+        for row in results.rows
+        for name in row.names
+    }
+    places = {folder: place for place, folder in enumerate(labels)}
+    runs = sorted(runs, key=lambda run: places.get(str(run.folder.path), len(places)))
+    settings = group_seeds(runs, labels)
     cells = config_cells(settings)
     scores = charts.evaluation_scores(charts.metric_names(settings))
     colours = [
@@ -50,6 +69,7 @@ def _render(runs: Sequence[Run]) -> str:
     ]
     return TEMPLATES.get_template("page.html").render(
         runs=runs,
+        sweeps=sweeps,
         settings=settings,
         colours=colours,
         figures=final_figures(settings, scores),
