@@ -3,6 +3,7 @@ from pathlib import Path
 from setuptools import find_packages, setup
 
 PEERS = ["torch==2.13.0", "trl>=1.21", "datasets", "psutil"]
+COLABS = ["ipywidgets>=7.7", "matplotlib>=3.8"]
 ALFWORLD = ["alfworld", "textworld[pddl]>=1.8,<1.9"]  # geopo reaches into that engine's state
 
 setup(
@@ -50,6 +51,7 @@ setup(
         "tpu": ["jax[tpu]"],
         "cuda": ["jax[cuda13]"],
         "alfworld": ALFWORLD,
+        "colabs": COLABS,
         "datasets": ["datasets"],
         "reasoning-gym": ["reasoning-gym"],
         "wandb": ["wandb"],
@@ -57,8 +59,10 @@ setup(
         "test": [
             *PEERS,
             *ALFWORLD,
-            "matplotlib",
+            *COLABS,
+            "ipykernel",
             "mypy",
+            "nbclient",
             "peft",
             "playwright",
             "pytest",

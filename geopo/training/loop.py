@@ -3,6 +3,7 @@
 import os
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,7 +12,7 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from geopo import hosts, interrupts, lock, out_of_memory
+from geopo import hosts, interrupts, lock, out_of_memory, runtime
 from geopo.errors import GeopoError, unknown
 from geopo.experiment import idle_settings, resolve
 from geopo.interrupts import Stopped
@@ -32,24 +33,40 @@ from geopo.workdir import RECORD, Workdir
 Row = dict[str, Any]
 
 
-def train(config: ConfigDict, workdir: str | os.PathLike[str]) -> list[Row]:
+def train(
+    config: ConfigDict,
+    workdir: str | os.PathLike[str],
+    *,
+    on_metrics: Callable[[Row], object] | None = None,
+) -> list[Row]:
     """Runs an experiment in a folder, or resumes it there. Returns the rows of `metrics.jsonl`.
+
+    `on_metrics` gets each new row once it is in that file, on the first host.
 
     Ctrl-C saves the last finished step and raises `KeyboardInterrupt`. SIGTERM saves it too, and
     raises `SystemExit(143)`.
     """
     settings, objective = resolve(config)
     folder = Workdir(workdir)
+    runtime.configure()
     with interrupts.listening(), hosts.watched(), ExitStack() as stack:
         # One gather round the whole run, so that it ends in the same way on every host.
-        if stop := hosts.gather(_Run(settings, objective, folder, stack).to_the_end)[0]:
+        if stop := hosts.gather(_Run(settings, objective, folder, stack, on_metrics).to_the_end)[0]:
             raise Stopped(stop)
     return folder.read_metrics()
 
 
 class _Run:
-    def __init__(self, settings: Settings, objective: Objective, folder: Workdir, stack: ExitStack):
+    def __init__(
+        self,
+        settings: Settings,
+        objective: Objective,
+        folder: Workdir,
+        stack: ExitStack,
+        on_metrics: Callable[[Row], object] | None,
+    ):
         self.settings, self.objective, self.folder, self.stack = settings, objective, folder, stack
+        self.on_metrics = on_metrics
         self.saves = settings.checkpoint.saves
         self.checkpoints = Checkpoints(folder, settings.checkpoint)
         self.logs: Logs | None = None  # on the first host
@@ -191,6 +208,8 @@ class _Run:
         self.checkpoints.check()
         if self.logs:
             self.logs.add_metrics(row)
+            if self.on_metrics and PENDING not in row:
+                self.on_metrics(dict(row))
         self.progress.show(row)
         return row.get(self.settings.checkpoint.best), time.monotonic() - self.saved_at
 
