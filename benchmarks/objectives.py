@@ -23,7 +23,7 @@ TOKENS, GROUP, MICRO_BATCHES = 256, 8, 8
 def seconds(objective):
     """An upper bound: every micro-batch is charged for the rollout's constants too."""
     rng = np.random.default_rng(0)
-    shape = UNIT_SPACE * ROW_TOKENS["cpu"] // TOKENS // GROUP, GROUP, TOKENS
+    shape = UNIT_SPACE * ROW_TOKENS["cpu"][0] // TOKENS // GROUP, GROUP, TOKENS
     names = "old_logp", "ref_logp", "values", "old_values"
     arrays = {name: -0.1 * rng.random(shape, np.float32) for name in names}
     arrays |= {"mask": np.ones(shape, bool), "rewards": rng.random(shape[:2], np.float32)}

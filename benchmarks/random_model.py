@@ -1,6 +1,6 @@
-"""Writes a model of Qwen2.5-1.5B's shape with random weights, and prompts for it. Needs no network.
+"""Writes a model of a real shape with random weights, and prompts for it. Needs no network.
 
-    python benchmarks/random_model.py FOLDER
+    python benchmarks/random_model.py FOLDER [--like Qwen/Qwen2.5-7B-Instruct]
 
 Such a model all but never stops, so every response runs to its length limit.
 """
@@ -13,19 +13,9 @@ from pathlib import Path
 
 import torch
 import transformers
+from model_shapes import KEYS, SHAPES
 
 from geopo.models.tiny import byte_tokenizer
-
-SHAPE = {
-    "vocab_size": 151936,
-    "hidden_size": 1536,
-    "intermediate_size": 8960,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 32768,
-    "tie_word_embeddings": True,
-}
 
 
 def main():
@@ -33,10 +23,12 @@ def main():
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--like", choices=SHAPES, default="Qwen/Qwen2.5-1.5B-Instruct")
+    flags = parser.parse_args()
+    folder, shape = flags.folder, dict(zip(KEYS, SHAPES[flags.like], strict=True))
 
     tokenizer = byte_tokenizer()
-    config = transformers.Qwen2Config(**SHAPE, eos_token_id=tokenizer.eos_token_id)
+    config = transformers.AutoConfig.for_model(**shape, eos_token_id=tokenizer.eos_token_id)
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

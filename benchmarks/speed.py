@@ -27,6 +27,7 @@ WORKLOADS = {
         "prompts": 2,
         "group_size": 16,
         "max_new_tokens": 64,
+        "trl_micro_batch": 1,
         "remat": ["tunix"],
     },
     "short": {
@@ -35,19 +36,20 @@ WORKLOADS = {
         "max_new_tokens": 24,
         "updates": 4,
         "kl": 0.04,
-        "trl_micro_batch": 32,
+        "trl_micro_batch": 16,
         "tunix_micro_batch": 4,
     },
     "long": {
         "model": "HuggingFaceTB/SmolLM2-360M-Instruct",
         "prompts": 2,
         "max_new_tokens": 1024,
-        "trl_micro_batch": 2,
+        "trl_micro_batch": 1,
         "remat": ["tunix"],
     },
     "h100_1.5b": dict(H100, model="Qwen/Qwen2.5-1.5B-Instruct", trl_micro_batch=16),
     "h100_7b_lora": dict(H100, model="Qwen/Qwen2.5-7B-Instruct", lora_rank=16),
 }
+FURTHER_RUNS = {"again": "run again", "skipping": "half the groups equal"}
 # Figures compare only where all of these are equal.
 WORK = (
     "model data dtype steps prompts group_size example_tokens max_new_tokens updates kl lora_rank"
@@ -61,13 +63,13 @@ def parse():
     add = parser.add_argument
     add("--workload", choices=WORKLOADS, default="gsm8k")
     add("--trainers", nargs="+", choices=TRAINERS, help="default: all, Tunix if it has a Python")
-    add("--again", action="store_true", help="run once more, with the compilation cache kept")
+    add("--again", action="store_true", help="run geopo once more, with its compilations kept")
     add("--skipping", action="store_true", help="run geopo with half the groups equal, too")
     add("--results", type=Path, help="a JSON file that keeps figures, and supplies earlier ones")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--data", default="tfds:gsm8k")
     add("--dtype", default="float32", choices=["float32", "bfloat16"])
-    add("--steps", type=int, default=4, help="the first is timed apart")
+    add("--steps", type=int, default=4, help="the first is timed apart, unless it is the only one")
     add("--prompts", type=int, default=4)
     add("--group-size", type=int, default=8)
     add("--example-tokens", type=int, default=0, help="of worked examples before each problem")
@@ -93,8 +95,8 @@ def parse():
     parser.set_defaults(**WORKLOADS[parser.parse_args().workload])
     work = parser.parse_args()
     work.trainers = work.trainers or TRAINERS[: 3 if work.tunix_python else 2]
-    if work.steps < 2:
-        parser.error("--steps must be at least 2")
+    if work.steps < 1:
+        parser.error("--steps must be at least 1")
     if work.updates < 1 or work.prompts % work.updates:
         parser.error("--updates must divide --prompts")
     if "tunix" in work.trainers and not Path(work.tunix_python or "").is_file():
@@ -118,12 +120,17 @@ def check_tunix(work):
         sys.exit("Tunix does not compute this model.")
 
 
+def timed(work, values):
+    """Of values that run over the steps in equal shares, those of the timed steps."""
+    return values[len(values) // work.steps :] or values
+
+
 def useful_flops(work, tokens):
-    """Of matmuls with weights, after step 1. A group's prompt counts once, and padding never."""
+    """Of matmuls with weights. A group's prompt counts once, and padding never."""
     shape = SimpleNamespace(**work.shape)
     attention = 2 * (shape.num_attention_heads + shape.num_key_value_heads) * shape.head_dim
     layers = shape.num_hidden_layers * shape.hidden_size * (attention + 3 * shape.intermediate_size)
-    prompts = sum(map(len, work.ids[work.prompts :]))
+    prompts = sum(map(len, timed(work, work.ids)))
     forward = 2 * (layers * (prompts + tokens) + shape.hidden_size * shape.vocab_size * tokens)
     sampling, reference, update = 1, bool(work.kl), 2 if work.lora_rank else 3
     return forward * (sampling + reference + update)
@@ -142,7 +149,7 @@ def measure(trainer, work, cache):
     )
     if "stopped" in run:
         return {"stopped": run["stopped"]}
-    seconds, sampling, tokens = (run[key][1:] for key in ("seconds", "sampling", "tokens"))
+    seconds, sampling, tokens = (timed(work, run[key]) for key in ("seconds", "sampling", "tokens"))
     return {
         "rate": sum(tokens) / sum(seconds),
         "tokens": mean(tokens),
@@ -162,32 +169,27 @@ def measure_all(trainer, work):
         result = measure(trainer, work, cache)
         if result.get("stopped") == child.TOO_LARGE and trainer not in ["geopo", *work.remat]:
             return measure_all(trainer, changed(work, remat=[trainer]))
-        if work.again and "rate" in result:
-            result["again"] = measure(trainer, work, cache)
-        if work.skipping and trainer == "geopo" and "rate" in result:
-            result["skipping"] = measure(trainer, changed(work, reward="half_equal"), cache)
+        if trainer == "geopo" and "rate" in result:
+            if work.again:
+                result["again"] = measure(trainer, work, cache)
+            if work.skipping:
+                result["skipping"] = measure(trainer, changed(work, reward="half_equal"), cache)
     return result | {"date": datetime.date.today().isoformat()}
 
 
 def report(results, fresh):
     print(
         "| Trainer | Tokens/s | Tokens a step | Step, s | Sampling, s | The rest, s "
-        "| To the first step, s | Run again, s | Peak GiB | Of the matmul rate | Settings |"
+        "| To the first step, s | Peak GiB | Of the matmul rate | Settings |"
     )
-    print("|---" * 11 + "|")
+    print("|---" * 10 + "|")
     for trainer in filter(results.get, TRAINERS):
         result = results[trainer]
         name = trainer if trainer in fresh else f"{trainer} ({result['date']})"
-        if "stopped" in result:
-            print(f"| {name} | {result['stopped']} |" + " |" * 9)
-            continue
-        again = result.get("again", {"stopped": ""})
-        again = again["stopped"] if "stopped" in again else f"{again['first_step']:.1f}"
-        row = (
-            "| {} | {rate:.1f} | {tokens:.0f} | {step:.2f} | {sampling:.2f} | {rest:.2f} "
-            "| {first_step:.1f} | {} | {gib:.1f} | {share:.1%} | {settings} |"
-        )
-        print(row.format(name, again, **result))
+        print_row(name, result)
+        for run, label in FURTHER_RUNS.items():
+            if run in result:
+                print_row(f"{name}, {label}", result[run])
     finished = {trainer: result for trainer, result in results.items() if "rate" in result}
     ours = finished.pop("geopo", None)
     if ours and finished:
@@ -196,9 +198,17 @@ def report(results, fresh):
             f"\ngeopo runs at {ours['rate'] / peer['rate']:.2f}x the rate of {name}, the faster "
             f"peer, in {ours['gib'] / peer['gib']:.2f}x its memory."
         )
-    if ours and (skipping := ours.get("skipping")):
-        gain = skipping.get("stopped") or f"{skipping['rate'] / ours['rate']:.2f}x its own rate"
-        print(f"\ngeopo with half the groups equal: {gain}.")
+
+
+def print_row(name, result):
+    if "stopped" in result:
+        print(f"| {name} | {result['stopped']} |" + " |" * 8)
+    else:
+        row = (
+            "| {} | {rate:.1f} | {tokens:.0f} | {step:.2f} | {sampling:.2f} | {rest:.2f} "
+            "| {first_step:.1f} | {gib:.1f} | {share:.1%} | {settings} |"
+        )
+        print(row.format(name, **result))
 
 
 def main():

@@ -4,7 +4,6 @@ import json
 import os
 import platform
 import re
-import time
 from pathlib import Path
 
 import child
@@ -57,19 +56,16 @@ def machine(work, _):
     """The hardware's name, and the best FLOP/s of a large matmul on all of its devices."""
     import jax
 
+    from geopo.training.profiling import matmul_rate
+
     device = jax.devices()[0]
-    name, size = f"{jax.device_count()} × {device.device_kind}", 8192
+    name = f"{jax.device_count()} × {device.device_kind}"
     if device.platform == "cpu":
         named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-        cores = len(os.sched_getaffinity(0))
-        name, size = f"{cores} cores of {named[1] if named else platform.machine()}", 2048
-    matrix = jax.random.normal(jax.random.key(0), (size, size), work.dtype)
-    seconds = []
-    for _ in range(10):
-        started = time.perf_counter()
-        (matrix @ matrix).block_until_ready()
-        seconds.append(time.perf_counter() - started)
-    return {"name": name, "rate": jax.device_count() * 2 * size**3 / min(seconds)}
+        name = (
+            f"{len(os.sched_getaffinity(0))} cores of {named[1] if named else platform.machine()}"
+        )
+    return {"name": name, "rate": jax.device_count() * matmul_rate(work.dtype)}
 
 
 if __name__ == "__main__":

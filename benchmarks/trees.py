@@ -14,6 +14,7 @@ from contextlib import ExitStack
 import numpy as np
 
 import geopo
+from geopo import runtime
 from geopo.config import with_overrides
 from geopo.experiment import resolve
 from geopo.graph import StateGraph
@@ -46,6 +47,7 @@ def last_step(work, overrides):
         "graph.summary_tokens": 16,
     }
     config = with_overrides(geopo.default_config(), sizes | overrides)
+    runtime.configure()
     with ExitStack() as stack:
         folder = Workdir(stack.enter_context(tempfile.TemporaryDirectory()))
         trainer = Trainer(*resolve(config), work.steps, stack)

@@ -122,6 +122,11 @@ class Forest:
         first = next(depth for depth, node in enumerate(path) if node.budget)
         return [token for node in path[first:] for token in node.tokens]
 
+    def context(self, units: Sequence[int]) -> tuple[int, ...]:
+        """These units' nodes with their ancestors, each once. Turns may lie on several paths."""
+        nodes = (node for unit in units for node in self.units[unit].nodes)
+        return tuple(dict.fromkeys(i for node in nodes for i in self.nodes[node].path))
+
     def unit_lengths(self) -> np.ndarray:
         lengths = [sum(len(self.nodes[i].tokens) for i in unit.nodes) for unit in self.units]
         return np.array(lengths, np.int32)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from geopo.forest import Forest, Unit
+from geopo.forest import Forest
 from geopo.ladder import rung
 
 # A row's units are laid out as [units, width] for the loss. This bounds that, in row lengths.
@@ -14,6 +14,8 @@ UNIT_SPACE = 64
 LOOK_AHEAD = 32
 # Rows are shorter than the longest allowed by at most this factor, to bound compilations.
 SHORTEST_ROW = 4
+# Rows that hold more than this many times the tokens needed are worth the memory of longer ones.
+LOOSEST = 1.5
 
 
 class Packed(NamedTuple):
@@ -37,11 +39,23 @@ class Row(NamedTuple):
     nodes: set[int]
 
 
+def pack_tightly(
+    forest: Forest, units: Sequence[int], rows: int, row_tokens: Sequence[int], width: int
+) -> list[Packed]:
+    """In the shortest of these rows at which padding and repeated context do not add too much."""
+    needed = sum(forest.nodes[i].input_count for i in forest.context(units))
+    for length in row_tokens:
+        batches = pack(forest, units, rows, length, width)
+        if len(batches) < 2 or sum(b.tokens.size for b in batches) <= LOOSEST * needed:
+            break
+    return batches
+
+
 def pack(
     forest: Forest, units: Sequence[int], rows: int, row_tokens: int, width: int
 ) -> list[Packed]:
     """Every unit is in exactly one row, whole. Its other ancestors there are untrained context."""
-    paths = {unit: _context(forest, forest.units[unit]) for unit in units}
+    paths = {unit: forest.context([unit]) for unit in units}
     sizes = {i: forest.nodes[i].input_count for path in paths.values() for i in path}
     pending = sorted(paths, key=paths.__getitem__)
     batches = []
@@ -52,11 +66,6 @@ def pack(
         laid_out = [_lay_out(forest, row, length, most_units) for row in filled]
         batches.append(Packed(*map(np.stack, zip(*laid_out, strict=True))))
     return batches
-
-
-def _context(forest: Forest, unit: Unit) -> tuple[int, ...]:
-    """Its nodes with their ancestors: one path, or several for turns that see a short history."""
-    return tuple(dict.fromkeys(i for node in unit.nodes for i in forest.nodes[node].path))
 
 
 def _row_length(

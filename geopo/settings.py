@@ -254,7 +254,8 @@ class TrainSettings:
     epochs: int = key(1, "Passes over those mini-batches.", POSITIVE)
     row_tokens: int = key(
         0,
-        "Tokens on a device in one micro-batch; 0 goes by device. A longer path gets a longer row.",
+        "Tokens on a device in one micro-batch; 0 goes by device and prompt length. "
+        "A longer path gets a longer row.",
         (
             lambda value: value == 0 or (value >= 16 and value.bit_count() == 1),
             "0, or 16, 32, 64 …",

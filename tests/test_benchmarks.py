@@ -44,6 +44,7 @@ def solved(n):
             "--config.steps=2 --config.eval.problems=4",
             "| shuffled |",
         ),
+        ("commands.py --only plan", "| `plan` | 8 hosts |"),
         ("objectives.py --step-seconds 1 --objectives grpo", "| gopo with chi2 |"),
         ("trees.py --model tiny --embedder hashing --segment-tokens 2 --steps 1", "500 prompts"),
         ("merging_values.py --config tiny --samples s.json --problems 16", "| The default |"),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh
 
 from geopo.attention.kernels import trusted
@@ -66,6 +67,18 @@ def _write(pool: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
     return pool.reshape(-1, size).at[rows].set(new, mode="promise_in_bounds").reshape(pool.shape)
 
 
+def _take(keys: jax.Array, values: jax.Array, rows: jax.Array) -> Pool:
+    @jax.jit
+    def gather(pool: Pool, rows: jax.Array) -> Pool:
+        return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), pool)
+
+    def kept_apart(pool: Pool, rows: jax.Array) -> Pool:
+        # Fused with the reshape after it, the gather would copy one number at a time.
+        return set_xla_metadata(gather(pool, rows), inlineable="false")
+
+    return jax.lax.platform_dependent((keys, values), rows.ravel(), cpu=kept_apart, default=gather)
+
+
 def _attend(
     q: jax.Array,
     keys: jax.Array,
@@ -89,11 +102,8 @@ def _attend(
 
         part = Table(*map(entries, table))
         index = part.block[:, :, 0, :, 0] + length // block * jnp.arange(heads)[:, None]
-        k, v = (
-            x.reshape(-1, block, size).at[index].get(mode="promise_in_bounds")
-            .reshape(tiles, heads, -1, size)
-            for x in (keys, values)
-        )  # fmt: skip
+        blocks = _take(keys.reshape(-1, block * size), values.reshape(-1, block * size), index)
+        k, v = (x.reshape(tiles, heads, -1, size) for x in blocks)
         key = part.start + jnp.arange(block)
         visible = (
             (part.first <= place) & (place < part.last) & (key < part.stop) & (key <= position)

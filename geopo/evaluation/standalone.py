@@ -61,11 +61,11 @@ def evaluate(
     settings, _ = resolve(saved_config(home) if config is None else config)
     if not settings.data.eval:
         raise GeopoError("data.eval names no set. Give one with --sets.")
+    runtime.configure()
     step = None if not is_run else 0 if step == 0 else hosts.on_first_host(saved_step, home, step)
     if output is not None:
         hosts.on_first_host(store.read_identity, Workdir(output))
 
-    runtime.configure()
     with closing(open_referee(settings)) as rewards:
         needed = rewards.required_columns if settings.environment.name else ()
         sets = load_eval(settings.data, required=needed)

@@ -38,9 +38,9 @@ class Architecture:
         return self.width * (attention + 3 * self.mlp_width)
 
     @property
-    def decode_parameters(self) -> int:
-        """In the matrices of the decode copy, which has a head of its own even if that is tied."""
-        return self.layers * self.layer_parameters + 2 * self.vocabulary * self.width
+    def parameters(self) -> int:
+        """In all matrices."""
+        return self.layers * self.layer_parameters + (2 - self.tied) * self.vocabulary * self.width
 
     @classmethod
     def from_config(cls, config: Any) -> "Architecture":

@@ -179,6 +179,10 @@ class Decoder:
         return self.final_norm(params["norm"], x)
 
 
+def outside_layers(params: Params) -> Params:
+    return {name: value for name, value in params.items() if name != "layers"}
+
+
 def compute_dtype(name: str) -> Any:
     if name != "auto":
         return getattr(jnp, name)

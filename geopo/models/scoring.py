@@ -13,13 +13,14 @@ from geopo.models.logits import Head, Scores, Trained
 from geopo.packing import Packed
 from geopo.settings import TrainSettings
 
-ROW_TOKENS = {"cpu": 1024, "gpu": 8192, "tpu": 4096}
+# The usual length first. A CPU's is so short that each row might repeat a long shared prompt.
+ROW_TOKENS = {"cpu": (1024, 2048, 4096, 8192), "gpu": (8192,), "tpu": (4096,)}
 # The share of free memory that a micro-batch's saved matmuls may take.
 ACTIVATION_SHARE = 0.3
 
 
-def usual_row_tokens(settings: TrainSettings, mesh: Mesh) -> int:
-    return settings.row_tokens or ROW_TOKENS[sharding.platform(mesh)]
+def row_lengths(settings: TrainSettings, mesh: Mesh) -> tuple[int, ...]:
+    return (settings.row_tokens,) if settings.row_tokens else ROW_TOKENS[sharding.platform(mesh)]
 
 
 def needs_remat(settings: TrainSettings, decoder: Decoder, tokens: int, free_bytes: int) -> bool:

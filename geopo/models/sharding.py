@@ -91,7 +91,7 @@ def with_decode_tensor(
         return settings
     here = next(device for device in devices if device.process_index == jax.process_index())
     memory = (here.memory_stats() or {}).get("bytes_limit", math.inf)
-    copy = architecture.decode_parameters * np.dtype(dtype).itemsize
+    copy = architecture.parameters * np.dtype(dtype).itemsize
     size = settings.tensor
     for larger in tensor_sizes(architecture, devices):
         if larger > size and copy / size > DECODE_SHARE * memory:

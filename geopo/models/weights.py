@@ -1,10 +1,12 @@
 """Moves weights between Hugging Face's names and layout, and ours."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from geopo.errors import GeopoError
 from geopo.models.decoder import Params
@@ -86,6 +88,14 @@ def random_weights(shapes: Params, seed: int, scale: float) -> Params:
         return scale * generator.standard_normal(target.shape, np.float32)
 
     return jax.tree.map_with_path(draw, shapes)
+
+
+def layer_views(stacks: Any, mesh: Mesh) -> list[Any]:
+    """Each layer's part of stacks on a single CPU, in the stacks' own memory."""
+    arrays = jax.tree.map(np.asarray, stacks)
+    count = len(jax.tree.leaves(arrays)[0])
+    layers = [jax.tree.map(operator.itemgetter(i), arrays) for i in range(count)]
+    return jax.device_put(layers, NamedSharding(mesh, PartitionSpec()), may_alias=True)
 
 
 def placed(arrays: Params, shapes: Params) -> Params:

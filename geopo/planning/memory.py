@@ -16,7 +16,7 @@ from geopo.models import sharding
 from geopo.models.architecture import Architecture
 from geopo.models.decoder import Decoder, Params
 from geopo.models.lora import adapter_shapes
-from geopo.models.scoring import needs_remat, usual_row_tokens
+from geopo.models.scoring import needs_remat, row_lengths
 from geopo.objectives import Objective
 from geopo.planning import PROMPT_TOKENS, working
 from geopo.planning.devices import StandIn, stand_ins
@@ -78,7 +78,7 @@ def make_plan(run: Run) -> Plan:
     others = [(model, _consulted_sampler(run, model)) for model in run.models.consulted]
     trained, held = _held(run, decoder, others)
 
-    row_tokens = longest_row(lengths.packed, usual_row_tokens(settings.train, decoder.mesh))
+    row_tokens = longest_row(lengths.packed, row_lengths(settings.train, decoder.mesh)[0])
     free = run.topology.memory - sum(held.values())
     remat = needs_remat(settings.train, decoder, row_tokens, free)
     backward = working.update(decoder, row_tokens, remat, frozen=bool(settings.lora.rank))
@@ -173,9 +173,8 @@ def _held(run: Run, decoder: Decoder, others: Others) -> tuple[int, dict[str, in
 
 def _decode_copy(decoder: Decoder, lora: LoraSettings) -> int:
     shape = decoder.architecture
-    head = jax.ShapeDtypeStruct((shape.width, shape.vocabulary), decoder.dtype)
     adapters = _adapters(shape, lora) if lora.rank else {}
-    return _bytes([_weights(shape) | {"head": head}, adapters], decoder)
+    return _bytes([_weights(shape), adapters], decoder)
 
 
 def _has_win_rate(run: Run) -> bool:
@@ -210,7 +209,7 @@ def _cache(run: Run, sampler: Sampler, used: int, path: int, demand: int) -> Cac
 def _reading(run: Run, model: Consulted, decoder: Decoder, path: int) -> int:
     limit = run.settings.graph.embedder_tokens if model.role == "embedder" else path
     tokens = min(path, limit, model.architecture.context)
-    usual = usual_row_tokens(run.settings.train, decoder.mesh)
+    usual = row_lengths(run.settings.train, decoder.mesh)[0]
     return working.reading(decoder, longest_row(tokens, usual))
 
 

@@ -54,7 +54,7 @@ def reading(decoder: Decoder, tokens: int) -> int:
 def conversion(decoder: Decoder) -> int:
     """On the way to the decode copy, a device's shards are cast, and then exchanged."""
     sharers = decoder.mesh.shape["fsdp"] * decoder.mesh.shape["tensor"]
-    return 2 * decoder.architecture.decode_parameters * itemsize(decoder) // sharers * (sharers > 1)
+    return 2 * decoder.architecture.parameters * itemsize(decoder) // sharers * (sharers > 1)
 
 
 def sampling(sampler: Sampler) -> int:

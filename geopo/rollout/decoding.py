@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from geopo.attention.paged import Pool, Table, paged_attention
 from geopo.compiler_options import COMPILER_OPTIONS
 from geopo.models import sharding
-from geopo.models.decoder import Decoder, Params
+from geopo.models.decoder import Decoder, Params, outside_layers
 from geopo.models.rope import Rotation
 from geopo.rollout.tokens import Drawn, draw
 
@@ -110,9 +110,7 @@ def _step(
 ) -> tuple[list[Pool], Progress]:
     pools, progress = state
     x, pools = _forward(decoding.decoder, weights, pools, _queries(rows, progress), table)
-    return pools, _choose(
-        decoding, weights["norm"], weights["head"], x, rows, progress, temperature
-    )
+    return pools, _choose(decoding, outside_layers(weights), x, rows, progress, temperature)
 
 
 def _forward(decoder: Decoder, weights: Params, pools: Any, queries: Queries, table: Table) -> Any:
@@ -171,8 +169,7 @@ def _layer(
 @partial(jax.jit, static_argnums=0)
 def _choose(
     decoding: Decoding,
-    norm: Params,
-    head: jax.Array,
+    weights: Params,
     x: jax.Array,
     rows: Rows,
     progress: Progress,
@@ -183,7 +180,7 @@ def _choose(
         return jax.random.uniform(jax.random.fold_in(key, offset), (2,), jnp.float32)
 
     decoder, step = decoding.decoder, progress.step
-    logits = decoder.logits(head, decoder.final_norm(norm, x))
+    logits = decoder.logits(decoder.head(weights), decoder.final_norm(weights["norm"], x))
     noise = jax.vmap(jax.vmap(uniforms))(rows.stream, rows.offset + step)
     # With replicas and rows as one axis, a CPU's reductions take half as long.
     logits, noise = (array.reshape(-1, array.shape[-1]) for array in (logits, noise))

@@ -17,8 +17,8 @@ from geopo.forest import Forest, Unit
 from geopo.models import sharding
 from geopo.models.decoder import Params
 from geopo.models.pretrained import Pretrained
-from geopo.models.scoring import Scorer, usual_row_tokens
-from geopo.packing import UNIT_SPACE, Packed, pack
+from geopo.models.scoring import Scorer, row_lengths
+from geopo.packing import UNIT_SPACE, Packed, pack_tightly
 from geopo.remote import Chat, Conversation
 from geopo.rollout.policy import Policy
 from geopo.rollout.sampler import Sampler, Sampling, Session
@@ -79,10 +79,8 @@ class FrozenModels:
         # That state is the one that would predict a further token.
         for root in forest.add_prompts(texts, [0] * len(texts)):
             forest.units.append(Unit((forest.add(root, [0]),), group=0, prompt=0))
-        row_tokens = usual_row_tokens(self.settings.train, mesh)
-        batches = pack(
-            forest, range(len(texts)), sharding.row_count(mesh), row_tokens, 8 * UNIT_SPACE
-        )
+        rows, lengths = sharding.row_count(mesh), row_lengths(self.settings.train, mesh)
+        batches = pack_tightly(forest, range(len(texts)), rows, lengths, 8 * UNIT_SPACE)
         scorer = Scorer(policy.decoder)
         outputs = [_first_states(scorer, params, sharding.put_rows(b, mesh)) for b in batches]
         states = np.zeros((len(texts), policy.model.architecture.width), np.float32)

@@ -3,10 +3,12 @@
 from typing import Any
 
 import jax
+import optax
 from jax.sharding import Mesh
 
 from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params
+from geopo.models.weights import layer_views
 
 
 def decode_weights(params: Params, trained_on: Mesh, decoder: Decoder) -> Params:
@@ -17,6 +19,9 @@ def decode_weights(params: Params, trained_on: Mesh, decoder: Decoder) -> Params
     tree: Params = {
         name: params[name] for name in ("embedding", "layers", "norm", "head") if name in params
     }
+    if sharding.is_one_cpu(trained_on):
+        tree = optax.tree.cast(tree, decoder.dtype)
+        return tree | {"layers": layer_views(tree["layers"], decoder.mesh)}
     weights = converter(tree, trained_on, decoder)(decoder, tree)
 
     def on_this_host(array: jax.Array, layout: Any) -> jax.Array:
@@ -35,9 +40,9 @@ def converter(params: Params, trained_on: Mesh, decoder: Decoder) -> Any:
 
 
 def _convert(decoder: Decoder, params: Params) -> Params:
-    params = jax.tree.map(lambda x: x.astype(decoder.dtype), params)
+    params = optax.tree.cast(params, decoder.dtype)
     layers = [
         jax.tree.map(lambda stack, i=i: stack[i], params["layers"])
         for i in range(decoder.architecture.layers)
     ]
-    return {**params, "layers": layers, "head": decoder.head(params)}
+    return params | {"layers": layers}

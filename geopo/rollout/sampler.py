@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from geopo import interrupts, runtime
+from geopo import interrupts
 from geopo.attention.paged import BLOCK, BLOCKS_AT_ONCE, Pool, Table
 from geopo.errors import GeopoError
 from geopo.forest import Forest
@@ -76,7 +76,6 @@ class Sampler:
         return decode_weights(params, self.trained_on, self.decoder)
 
     def session(self, params: Params, forest: Forest, sampling: Sampling) -> "Session":
-        runtime.return_freed_memory()
         return Session(self, self.decode_weights(params), forest, sampling)
 
     @property
@@ -115,7 +114,6 @@ class Session:
 
     def __exit__(self, *error: object) -> None:
         del self.weights, self.pools
-        runtime.return_freed_memory()
 
     def has_room(self, parent: int, budget: int) -> bool:
         return self._path_blocks(parent, [budget]) <= self.most_blocks

@@ -18,10 +18,11 @@ from jax.sharding import Mesh, PartitionSpec
 
 from geopo.compiler_options import COMPILER_OPTIONS
 from geopo.models import sharding
-from geopo.models.decoder import Decoder, Params, Places
+from geopo.models.decoder import Decoder, Params, Places, outside_layers
 from geopo.models.logits import Scores
 from geopo.models.lora import Base
 from geopo.models.scoring import Scorer, trained_tokens
+from geopo.models.weights import layer_views
 from geopo.objectives import Objective, Tokens
 from geopo.packing import Packed
 
@@ -49,19 +50,20 @@ def zero_gradient(params: Params, mesh: Mesh) -> Params:
 
 def add_gradient(scorer: Scorer, *arguments: Any) -> tuple[Params, Any]:
     """Takes what `_add_gradient` does, but for the loop."""
-    if sharding.is_one_cpu(scorer.decoder.mesh):
-        return _add_gradient(_scan_in_python, scorer, *arguments)
+    if sharding.is_one_cpu(mesh := scorer.decoder.mesh):
+        return _add_gradient(_scan_in_python, partial(layer_views, mesh=mesh), scorer, *arguments)
     return fused_add_gradient(scorer, *arguments)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3, compiler_options=COMPILER_OPTIONS)
 def fused_add_gradient(scorer: Scorer, *arguments: Any) -> tuple[Params, Any]:
-    gradient, outputs = _add_gradient(jax.lax.scan, scorer, *arguments)
+    gradient, outputs = _add_gradient(jax.lax.scan, lambda stacks: stacks, scorer, *arguments)
     return sharding.constrain_weights(gradient, scorer.decoder.mesh), outputs
 
 
 def _add_gradient(
     scan: Any,
+    by_layer: Callable,
     scorer: Scorer,
     objective: Objective,
     params: Params,
@@ -77,19 +79,19 @@ def _add_gradient(
     With a `base`, they are its adapters.
     """
     decoder = scorer.decoder
-    stacks = _layers(params), base and Base(_layers(base.weights), base.settings)
-    ends = _others((base.weights if base else {}) | params)
+    weights = by_layer((_layers(params), base and Base(_layers(base.weights), base.settings)))
+    ends = outside_layers((base.weights if base else {}) | params)
     numbers = np.arange(decoder.architecture.layers, dtype=np.int32)
 
     x, places = _embed(decoder, ends["embedding"], packed)
-    x, pullbacks = scan(partial(_forward, decoder, scorer.remat, stacks, places), x, numbers)
+    x, pullbacks = scan(partial(_forward, decoder, scorer.remat, places), x, weights)
     outputs, d_x, others = _loss(
-        scorer, objective, ends, _others(gradient), x, packed, inputs, is_old_policy
+        scorer, objective, ends, outside_layers(gradient), x, packed, inputs, is_old_policy
     )
     (d_x, layers), _ = scan(
-        partial(_backward, stacks, places),
+        partial(_backward, places),
         (d_x, _layers(gradient)),
-        (numbers, pullbacks),
+        (numbers, weights, pullbacks),
         reverse=True,
     )
     if "embedding" in others:
@@ -104,7 +106,7 @@ def _embed(decoder: Decoder, embedding: jax.Array, packed: Packed) -> tuple[jax.
 
 @partial(jax.jit, static_argnums=(0, 1))
 def _forward(
-    decoder: Decoder, remat: bool, stacks: Any, places: Places, x: jax.Array, number: Any
+    decoder: Decoder, remat: bool, places: Places, x: jax.Array, weights: Any
 ) -> tuple[jax.Array, Any]:
     """One layer. Its pullback keeps only the input with `remat`, and else the matmuls too."""
     kept = () if remat else ("matmul", "attention")
@@ -116,19 +118,20 @@ def _forward(
         return decoder.packed_layer((base.adapted(params) if base else params)["layers"], x, places)
 
     pullback: Any
-    x, pullback = jax.vjp(layer, (_slice(stacks, number), places), x)
+    x, pullback = jax.vjp(layer, (weights, places), x)
     pullback.args_res[0] = None  # `_backward` has them too, so they need no copy for each layer
     return x, pullback
 
 
-@partial(jax.jit, donate_argnums=2)
-def _backward(stacks: Any, places: Places, carried: Any, step: Any) -> tuple[Any, None]:
-    (d_x, sums), (number, pullback) = carried, step
-    pullback.args_res[0] = _slice(stacks, number), places
+@partial(jax.jit, donate_argnums=1)
+def _backward(places: Places, carried: Any, step: Any) -> tuple[Any, None]:
+    (d_x, sums), (number, weights, pullback) = carried, step
+    pullback.args_res[0] = weights, places
     ((d_params, _), _), d_x = pullback(d_x)
 
     def add(stack: jax.Array, new: jax.Array) -> jax.Array:
-        return jax.lax.dynamic_update_index_in_dim(stack, _slice(stack, number) + new, number, 0)
+        total = jax.lax.dynamic_index_in_dim(stack, number, keepdims=False) + new
+        return jax.lax.dynamic_update_index_in_dim(stack, total, number, 0)
 
     return (d_x, jax.tree.map(add, sums, d_params)), None
 
@@ -182,16 +185,8 @@ def _add_rows(decoder: Decoder, total: jax.Array, tokens: jax.Array, d_x: jax.Ar
     return total + jax.vjp(partial(decoder.embed, tokens=tokens), total)[1](d_x)[0]
 
 
-def _slice(stacks: Any, number: Any) -> Any:
-    return jax.tree.map(lambda x: jax.lax.dynamic_index_in_dim(x, number, keepdims=False), stacks)
-
-
 def _layers(params: Params) -> Params:
     return {"layers": params["layers"]}
-
-
-def _others(params: Params) -> Params:
-    return {name: value for name, value in params.items() if name != "layers"}
 
 
 def _scan_in_python(body: Callable, carry: Any, steps: Any, reverse: bool = False) -> Any:

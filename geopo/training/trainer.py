@@ -50,7 +50,6 @@ class Trainer:
         workdir: Workdir | None = None,
     ):
         """Checks all that is quick to check. The policy's weights wait for `load`."""
-        runtime.configure()
         stack.callback(runtime.return_freed_memory)
         self.settings, self.objective = settings, objective
         objective.check()

@@ -18,9 +18,9 @@ from geopo.ladder import rung
 from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.models.lora import Base
-from geopo.models.scoring import Scorer, needs_remat, usual_row_tokens
+from geopo.models.scoring import Scorer, needs_remat, row_lengths
 from geopo.objectives import Objective, Rollout
-from geopo.packing import Packed, pack
+from geopo.packing import Packed, pack_tightly
 from geopo.settings import Settings
 from geopo.training.gradient import UnitInputs, add_gradient, score, zero_gradient
 from geopo.training.optimizer import Optimizer, TrainState
@@ -65,7 +65,6 @@ class Updater:
     ):
         self.objective, self.settings, self.reference = objective, settings, reference
         self.mesh, self.base = decoder.mesh, base
-        self.row_tokens = usual_row_tokens(settings.train, self.mesh)
         self.scorer = Scorer(decoder, settings.rollout.temperature, objective.needs_entropy)
         self.flops = 0.0  # that the passes since the latest `prepare` needed
         self._free_bytes = sharding.least_free_bytes(self.mesh)
@@ -165,7 +164,9 @@ class Updater:
         inputs = inputs._replace(shares=np.asarray(_shares(objective, lengths, inputs.constants)))
 
         gradient, outputs = zero_gradient(params, self.mesh), []
-        for packed in self._pack(forest, live, inputs.old_logp.shape[1], 2 if self.base else 3):
+        # The backward pass is worth two forward ones, or one where the base is frozen.
+        self._count_flops(forest, live, 2 if self.base else 3)
+        for packed in self._pack(forest, live, inputs.old_logp.shape[1]):
             batch = packed, jax.tree.map(lambda array, at=packed.units: array[at], inputs)
             gradient, output = add_gradient(
                 replace(self.scorer, remat=self._remat(packed)),
@@ -191,13 +192,14 @@ class Updater:
         silent = np.asarray(self.objective.silent(prepared.inputs.constants, first))
         return units[~silent[units] & (prepared.lengths[units] > 0)]
 
-    def _pack(self, forest: Forest, units: np.ndarray, width: int, passes: int = 1) -> list[Packed]:
-        """The backward pass counts as two forward ones, or as one where the base is frozen."""
-        own = [forest.nodes[i] for unit in units for i in forest.units[unit].nodes]
-        nodes = [forest.nodes[i] for i in {i for node in own for i in node.path}]
-        predicted = sum(len(node.tokens) for node in own)
+    def _pack(self, forest: Forest, units: np.ndarray, width: int) -> list[Packed]:
+        rows, lengths = sharding.row_count(self.mesh), row_lengths(self.settings.train, self.mesh)
+        return pack_tightly(forest, units.tolist(), rows, lengths, width)
+
+    def _count_flops(self, forest: Forest, units: np.ndarray, passes: int) -> None:
+        nodes = [forest.nodes[i] for i in forest.context(units.tolist())]
+        predicted = int(forest.unit_lengths()[units].sum())
         self.flops += passes * forward_flops(self.scorer.decoder.architecture, nodes, predicted)
-        return pack(forest, units.tolist(), sharding.row_count(self.mesh), self.row_tokens, width)
 
     def _score(
         self, params: Params, forest: Forest, minibatches: Sequence[np.ndarray], others: np.ndarray
@@ -205,6 +207,8 @@ class Updater:
         """Scores of these units, laid over a copy of `others`."""
         width, scorer = others.shape[1], replace(self.scorer, entropy=False)
         batches = [batch for units in minibatches for batch in self._pack(forest, units, width)]
+        for units in minibatches:
+            self._count_flops(forest, units, 1)
         scores: dict[str, np.ndarray] = defaultdict(others.copy)
         for packed in batches:
             output = jax.device_get(

@@ -8,7 +8,7 @@ from geopo.forest import Forest, Unit
 from geopo.models import logits
 from geopo.models.scoring import Scorer
 from geopo.objectives import OBJECTIVES
-from geopo.packing import pack
+from geopo.packing import pack, pack_tightly
 from geopo.rollout.sampler import Sampling
 from geopo.training.gradient import UnitInputs, fused_add_gradient
 from geopo.training.optimizer import Optimizer
@@ -69,6 +69,29 @@ def test_packing_shows_every_token_its_path_and_nothing_else(seed):
                 assert [*packed.tokens[row, visible], target] == path[: node.start + offset + 1]
                 assert packed.positions[row, visible].tolist() == list(range(len(visible)))
     assert sorted(seen) == list(range(len(forest.units)))
+
+
+@pytest.mark.parametrize(("prompt", "lengths"), [(10, [128] * 4), (110, [512])])
+def test_rows_grow_only_where_they_would_mostly_repeat_a_prompt(prompt, lengths):
+    forest = Forest()
+    root = forest.add(None, [1] * prompt)
+    reply = 28 if prompt < 100 else 16
+    forest.units = [Unit((forest.add(root, [2] * reply),), 0, 0) for _ in range(16)]
+    batches = pack_tightly(forest, range(16), 1, (128, 512), width=32)
+    assert [packed.tokens.size for packed in batches] == lengths
+
+
+def test_a_cpu_samples_from_the_trained_weights_themselves_and_still_updates_them_in_place():
+    settings, _, policy, params = small_setup()
+    optimizer = Optimizer(settings.optimizer, policy.decoder.mesh, horizon=1)
+    state = optimizer.apply(optimizer.start(params), jax.tree.map(np.ones_like, params), 0.1)
+    address = state.params["layers"]["up"]["kernel"].unsafe_buffer_pointer()
+    view = policy.sampler.decode_weights(state.params)["layers"][1]["up"]["kernel"]
+    assert view.unsafe_buffer_pointer() == address + view.nbytes
+    del view
+    sample_forest(policy, state.params, (2,))
+    state = optimizer.apply(state, optax.tree.ones_like(state.params), 0.1)
+    assert state.params["layers"]["up"]["kernel"].unsafe_buffer_pointer() == address
 
 
 def updated(sampling=None, sampler_error=0.0, **overrides):
