@@ -60,6 +60,7 @@ setup(
             *PEERS,
             *ALFWORLD,
             *COLABS,
+            "build",
             "ipykernel",
             "mypy",
             "nbclient",
@@ -70,6 +71,7 @@ setup(
             "reasoning-gym",
             "ruff",
             "sentence-transformers",
+            "setuptools>=69",
         ],
     },
 )

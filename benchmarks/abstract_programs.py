@@ -13,11 +13,11 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 import geopo
+from geopo import sharding
 from geopo.attention.kernels import VERDICTS
 from geopo.attention.paged import BLOCKS_AT_ONCE, Table
 from geopo.experiment import resolve
 from geopo.ladder import rung
-from geopo.models import sharding
 from geopo.models.decoder import Decoder
 from geopo.models.lora import Base, adapter_shapes
 from geopo.models.scoring import Scorer

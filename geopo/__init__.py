@@ -8,7 +8,7 @@ with epy.lazy_api_imports(globals()):
     from geopo.config import default_config as default_config
     from geopo.config import load_config as load_config
     from geopo.errors import GeopoError as GeopoError
-    from geopo.evaluation.standalone import evaluate as evaluate
+    from geopo.evaluating import evaluate as evaluate
     from geopo.graph import graph_advantages as graph_advantages
     from geopo.objectives import make_objective as make_objective
     from geopo.reporting.page import report as report

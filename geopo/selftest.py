@@ -15,11 +15,10 @@ import numpy as np
 import optax
 
 import geopo
-from geopo import hosts, runtime
+from geopo import hosts, runtime, sharding
 from geopo.attention import trial
 from geopo.attention.kernels import VERDICTS, Shape
 from geopo.errors import GeopoError, first_line
-from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params, compute_dtype
 from geopo.models.pretrained import Pretrained
 from geopo.workdir import Workdir, reporting

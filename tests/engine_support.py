@@ -11,10 +11,10 @@ from geopo.experiment import resolve
 from geopo.forest import Forest, Unit
 from geopo.models.decoder import Decoder
 from geopo.models.pretrained import Pretrained
-from geopo.models.sharding import replica_mesh
 from geopo.models.tiny import byte_tokenizer
 from geopo.rollout.policy import Policy
 from geopo.rollout.sampler import Sampling
+from geopo.sharding import replica_mesh
 from geopo.training.update import Updater
 
 WIDTH = 16  # of a unit

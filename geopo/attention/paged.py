@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import Mesh
 
+from geopo import sharding
 from geopo.attention.kernels import trusted
 from geopo.attention.softmax import RunningSoftmax, from_tiles, masked_scores, to_tiles
-from geopo.models import sharding
 
 BLOCK = {"cpu": 16, "gpu": 64, "tpu": 128}
 BLOCKS_AT_ONCE = 8

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
+from geopo import sharding
 from geopo.attention.kernels import trusted
 from geopo.attention.softmax import RunningSoftmax, from_tiles, masked_scores, matmul, to_tiles
-from geopo.models import sharding
 
 TILE = {"cpu": 64, "gpu": 512, "tpu": 512}
 

@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from geopo import hosts
+from geopo import hosts, sharding
 from geopo.attention.kernels import VERDICTS, Shape
 from geopo.attention.paged import BLOCK, BLOCKS_AT_ONCE, Table, paged_attention
 from geopo.attention.softmax import masked_scores, matmul
 from geopo.attention.tree import TILE, tree_attention
 from geopo.errors import first_line
 from geopo.ladder import rung
-from geopo.models import sharding
 
 HEAD_SIZES = {"gpu": (16, 32, 64, 128), "tpu": (64, 128)}
 # The sampler's, for decoding and for prefill. Each size compiles to a kernel of its own.

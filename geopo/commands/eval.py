@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     join_hosts(arguments)
 
     from geopo import hosts
-    from geopo.evaluation.standalone import evaluate
+    from geopo.evaluating import evaluate
     from geopo.evaluation.table import print_table
 
     summary = evaluate(config, arguments.workdir, step=arguments.step, output=arguments.output)

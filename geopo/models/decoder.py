@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from geopo import sharding
 from geopo.attention.tree import tree_attention
-from geopo.models import sharding
 from geopo.models.architecture import Architecture
 from geopo.models.linear import linear
 from geopo.models.rope import Rotation, rotate

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from geopo import sharding
 from geopo.attention.softmax import HIDDEN, matmul
-from geopo.models import sharding
 from geopo.models.decoder import Decoder
 
 LOGIT_CHUNK = {"cpu": 256, "gpu": 2048, "tpu": 1024}  # tokens

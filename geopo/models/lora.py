@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from geopo.models import sharding
+from geopo import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.models.weights import Index, placed, whole_index
 from geopo.settings import LoraSettings

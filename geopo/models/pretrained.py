@@ -7,8 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from geopo import sharding
 from geopo.errors import GeopoError, first_line
-from geopo.models import sharding, tiny
+from geopo.models import tiny
 from geopo.models.architecture import Architecture, build_config
 from geopo.models.decoder import Decoder, Params
 from geopo.models.files import Tensors, model_folder, read_json

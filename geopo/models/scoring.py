@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from geopo.models import sharding
+from geopo import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.models.logits import Head, Scores, Trained
 from geopo.packing import Packed

@@ -7,7 +7,7 @@ from typing import Any
 
 from geopo.errors import GeopoError
 from geopo.ladder import rung
-from geopo.models import sharding
+from geopo.models import meshes
 from geopo.planning.devices import stand_ins
 from geopo.planning.memory import Plan, Run, make_plan
 from geopo.planning.topology import CHIPS, GPU_SHARE_VARIABLE, Topology
@@ -92,7 +92,7 @@ def _harmless(plan: Plan) -> Iterator[Changes]:
         yield {"sampler.cache_tokens": size}
     rows = _halves(plan.sampler.max_rows, plan.sampler.sizes.min_rows)
     yield from ({"sampler.max_rows": size} for size in rows)
-    sizes = sharding.tensor_sizes(shape, stand_ins(topology))
+    sizes = meshes.tensor_sizes(shape, stand_ins(topology))
     yield from ({"mesh.decode_tensor": size} for size in sizes)
     for size in sizes:
         yield {"mesh.tensor": size, "mesh.fsdp": 0}

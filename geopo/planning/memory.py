@@ -11,8 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from geopo import sharding
 from geopo.ladder import rung
-from geopo.models import sharding
+from geopo.models import meshes
 from geopo.models.architecture import Architecture
 from geopo.models.decoder import Decoder, Params
 from geopo.models.lora import adapter_shapes
@@ -134,14 +135,14 @@ def _sampler(run: Run, shape: Architecture, mesh: MeshSettings, devices: list[St
     if name == "auto":
         name = "bfloat16" if run.topology.chip.bfloat16 else "float32"
     dtype = getattr(jnp, name)
-    mesh = sharding.with_decode_tensor(mesh, shape, dtype, devices)
-    grid = np.reshape(np.array(devices), sharding.mesh_shape(mesh, shape, devices))
+    mesh = meshes.with_decode_tensor(mesh, shape, dtype, devices)
+    grid = np.reshape(np.array(devices), meshes.mesh_shape(mesh, shape, devices))
     decoder = Decoder(shape, Mesh(grid, sharding.AXES), dtype)
     return Sampler(decoder, (), run.settings.sampler, mesh.decode_tensor)
 
 
 def _consulted_sampler(run: Run, model: Consulted) -> Sampler:
-    mesh = sharding.consulted_mesh(run.settings.mesh, model.architecture)
+    mesh = meshes.consulted_mesh(run.settings.mesh, model.architecture)
     return _sampler(run, model.architecture, mesh, stand_ins(run.topology)[: run.topology.per_host])
 
 

@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from geopo.models import encoder, sharding
+from geopo import sharding
+from geopo.models import encoder
 from geopo.models.decoder import Decoder
 from geopo.models.logits import LOGIT_CHUNK
 from geopo.models.scoring import saved_bytes

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from geopo import sharding
 from geopo.attention.paged import Pool, Table, paged_attention
 from geopo.compiler_options import COMPILER_OPTIONS
-from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params, outside_layers
 from geopo.models.rope import Rotation
 from geopo.rollout.tokens import Drawn, draw

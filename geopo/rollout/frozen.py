@@ -12,9 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from geopo import sharding
 from geopo.errors import GeopoError
 from geopo.forest import Forest, Unit
-from geopo.models import sharding
+from geopo.models import meshes
 from geopo.models.decoder import Params
 from geopo.models.pretrained import Pretrained
 from geopo.models.scoring import Scorer, row_lengths
@@ -69,7 +70,7 @@ class FrozenModels:
         model = Pretrained.open(name)
         if chats and not model.tokenizer.chat_template:
             raise GeopoError(f"The tokenizer of {name} has no chat template.")
-        mesh = sharding.consulted_mesh(self.settings.mesh, model.architecture)
+        mesh = meshes.consulted_mesh(self.settings.mesh, model.architecture)
         settings = replace(self.settings, mesh=mesh, prompt=PromptSettings())
         return Policy(model, settings, jax.local_devices())
 

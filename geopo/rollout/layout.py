@@ -6,7 +6,7 @@ import jax
 import optax
 from jax.sharding import Mesh
 
-from geopo.models import sharding
+from geopo import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.models.weights import layer_views
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from geopo.attention.trial import try_kernels
 from geopo.forest import Forest
 from geopo.models.decoder import Decoder, compute_dtype
+from geopo.models.meshes import make_mesh, with_decode_tensor
 from geopo.models.pretrained import Pretrained
-from geopo.models.sharding import make_mesh, with_decode_tensor
 from geopo.rollout.sampler import Sampler, Session
 from geopo.settings import Settings
 

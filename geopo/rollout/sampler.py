@@ -8,12 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from geopo import interrupts
+from geopo import interrupts, sharding
 from geopo.attention.paged import BLOCK, BLOCKS_AT_ONCE, Pool, Table
 from geopo.errors import GeopoError
 from geopo.forest import Forest
 from geopo.ladder import rung
-from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.rollout.decoding import Decoding, Queries, Rows, grown_pool
 from geopo.rollout.layout import decode_weights

@@ -16,8 +16,8 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, PartitionSpec
 
+from geopo import sharding
 from geopo.compiler_options import COMPILER_OPTIONS
-from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params, Places, outside_layers
 from geopo.models.logits import Scores
 from geopo.models.lora import Base

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import Mesh
 
-from geopo.models import sharding
+from geopo import sharding
 from geopo.models.decoder import Params
 from geopo.settings import OptimizerSettings
 

@@ -9,10 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from geopo import hosts, runtime
+from geopo import hosts, runtime, sharding
 from geopo.errors import GeopoError
 from geopo.evaluation.leakage import warn_of_overlap
-from geopo.models import sharding
 from geopo.models.decoder import Params
 from geopo.models.lora import adapter_shapes, new_adapters
 from geopo.models.pretrained import Pretrained

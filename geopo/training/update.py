@@ -12,10 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from geopo import hosts
+from geopo import hosts, sharding
 from geopo.forest import Forest
 from geopo.ladder import rung
-from geopo.models import sharding
 from geopo.models.decoder import Decoder, Params
 from geopo.models.lora import Base
 from geopo.models.scoring import Scorer, needs_remat, row_lengths

@@ -16,7 +16,8 @@ import pytest
 from jax.experimental import mesh_utils
 
 import geopo
-from geopo.models import sharding, tiny
+from geopo import sharding
+from geopo.models import meshes, tiny
 from geopo.models.architecture import Architecture, build_config
 from geopo.settings import MeshSettings
 
@@ -71,7 +72,7 @@ def grid(mesh, name):
 def test_only_data_crosses_slices_and_every_host_decodes_alone(kind, box, slices):
     devices = tpus(kind, box, slices)
     for tensor, decode in itertools.product((1, 2, 4), (0, 1, 2, 4)):
-        mesh = sharding.make_mesh(MeshSettings(0, tensor, decode), QWEN_7B, devices)
+        mesh = meshes.make_mesh(MeshSettings(0, tensor, decode), QWEN_7B, devices)
         assert set(mesh.devices.flat) == set(devices)
         assert mesh.shape["data"] == slices
         assert not np.ptp(grid(mesh, "slice_index"), axis=(1, 2)).any()
@@ -88,25 +89,25 @@ def test_only_data_crosses_slices_and_every_host_decodes_alone(kind, box, slices
 @pytest.mark.parametrize(("kind", "box"), SLICES)
 def test_the_order_is_jaxs_for_the_torus_where_hosts_allow_it(kind, box):
     devices = tpus(kind, box, slices=2)
-    mesh = sharding.make_mesh(MeshSettings(), QWEN_7B, devices)
+    mesh = meshes.make_mesh(MeshSettings(), QWEN_7B, devices)
     theirs = mesh_utils.create_hybrid_device_mesh((1, len(devices) // 2, 1), (2, 1, 1), devices)
     assert (mesh.devices == theirs).all()
 
 
 def test_fsdp_crosses_slices_when_asked_to():
-    mesh = sharding.make_mesh(MeshSettings(fsdp=32), QWEN_7B, tpus(*SLICES[1], slices=4))
+    mesh = meshes.make_mesh(MeshSettings(fsdp=32), QWEN_7B, tpus(*SLICES[1], slices=4))
     assert [sorted(set(row.flat)) for row in grid(mesh, "slice_index")] == [[0, 1], [2, 3]]
 
 
 def test_chips_that_are_no_whole_box_still_make_a_mesh():
     devices = [chip for chip in tpus(*SLICES[2]) if chip.process_index < 4]
-    assert sharding.make_mesh(MeshSettings(tensor=4), QWEN_7B, devices).shape["fsdp"] == 4
+    assert meshes.make_mesh(MeshSettings(tensor=4), QWEN_7B, devices).shape["fsdp"] == 4
 
 
 def test_fsdp_spans_gpu_nodes_unless_it_is_given_the_size_of_one():
     devices = [Chip(i, i % 4, i % 2, "gpu") for i in range(16)]  # two processes on each node
-    assert sharding.make_mesh(MeshSettings(), QWEN_7B, devices).shape["fsdp"] == 16
-    mesh = sharding.make_mesh(MeshSettings(fsdp=8), QWEN_7B, devices)
+    assert meshes.make_mesh(MeshSettings(), QWEN_7B, devices).shape["fsdp"] == 16
+    mesh = meshes.make_mesh(MeshSettings(fsdp=8), QWEN_7B, devices)
     assert not np.ptp(grid(mesh, "slice_index"), axis=(1, 2)).any()
 
 
@@ -125,20 +126,21 @@ def test_fsdp_spans_gpu_nodes_unless_it_is_given_the_size_of_one():
 )
 def test_a_large_model_decodes_on_more_devices(gib, local, settings, size):
     devices = [Chip(i, i // local, 0, "tpu", gib=gib) for i in range(16)]
-    chosen = sharding.with_decode_tensor(settings, QWEN_7B, jnp.bfloat16, devices)
+    chosen = meshes.with_decode_tensor(settings, QWEN_7B, jnp.bfloat16, devices)
     assert chosen == replace(settings, decode_tensor=size)
 
 
 INTERLEAVED = """
 from jax.sharding import Mesh
 from geopo.cli import main
-from geopo.models import sharding
+from geopo import sharding
+from geopo.models import meshes
 
-def make_mesh(*arguments, usual=sharding.make_mesh):
+def make_mesh(*arguments, usual=meshes.make_mesh):
     grid = usual(*arguments).devices
     return Mesh(grid.reshape(2, 2, 2).swapaxes(0, 1).reshape(grid.shape), sharding.AXES)
 
-sharding.make_mesh = make_mesh
+meshes.make_mesh = make_mesh
 main()
 """
 

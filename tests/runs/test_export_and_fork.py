@@ -11,8 +11,8 @@ from geopo import GeopoError
 from geopo.cli import main
 from geopo.models import tiny
 from geopo.models.decoder import Decoder
+from geopo.models.meshes import make_mesh
 from geopo.models.pretrained import Pretrained
-from geopo.models.sharding import make_mesh
 from geopo.settings import MeshSettings
 from geopo.training import exporting
 from geopo.training.checkpoints import Checkpoints

@@ -7,9 +7,8 @@ import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas
 
-from geopo import hosts
+from geopo import hosts, sharding
 from geopo.attention import kernels, paged_tpu, tree_tpu, trial
-from geopo.models import sharding
 from geopo.rollout.sampler import SIZES
 
 pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")

@@ -11,12 +11,12 @@ from attention_support import check_paged, check_tree, check_whole_path, random_
 from jax.experimental import pallas
 from jax.experimental.pallas import tpu
 
+from geopo import sharding
 from geopo.attention import paged, paged_tpu, tree_tpu
 from geopo.attention.common_tpu import Steps
 from geopo.attention.kernels import VERDICTS, live_tiles
 from geopo.attention.paged import BLOCK, Table
 from geopo.attention.tree import tree_attention
-from geopo.models import sharding
 from geopo.rollout.sampler import SIZES
 
 # Heads, key-value heads and head size.
