@@ -37,12 +37,12 @@ def panels(*labels: tuple[str, str], height: float = 3.4) -> tuple[Figure, list[
 
 def add_legend(figure: Figure, columns: int = 5) -> None:
     """One legend for all the plots, below them, with each label once."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for axes in figure.axes:
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
     if entries:
-        place = "outside lower center"
+        place: Any = "outside lower center"
         figure.legend(entries.values(), entries.keys(), loc=place, ncols=columns, frameon=False)
 
 

@@ -18,7 +18,8 @@ def configure() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     has_plugin = find_spec("libtpu") or find_spec("jax_plugins")
-    if (jax.config.jax_platforms == "cpu" or not has_plugin) and platform.libc_ver()[0] == "glibc":
+    is_cpu = jax.config.values["jax_platforms"] == "cpu" or not has_plugin
+    if is_cpu and platform.libc_ver()[0] == "glibc":
         # A CPU's arrays come from malloc, which would hand each large one back to the kernel and
         # then fault the next one in, page by page. Have it keep one heap and use that again.
         choices = {M_MMAP_MAX: 0, M_TRIM_THRESHOLD: 2**31 - 1, M_TOP_PAD: 2**26, M_ARENA_MAX: 1}
