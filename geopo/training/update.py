@@ -197,7 +197,7 @@ class Updater:
 
     def _count_flops(self, forest: Forest, units: np.ndarray, passes: int) -> None:
         nodes = [forest.nodes[i] for i in forest.context(units.tolist())]
-        predicted = int(forest.unit_lengths()[units].sum())
+        predicted = sum(len(forest.nodes[i].tokens) for u in units for i in forest.units[u].nodes)
         self.flops += passes * forward_flops(self.scorer.decoder.architecture, nodes, predicted)
 
     def _score(
