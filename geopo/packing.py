@@ -57,7 +57,8 @@ def pack(
     """Every unit is in exactly one row, whole. Its other ancestors there are untrained context."""
     paths = {unit: forest.context([unit]) for unit in units}
     sizes = {i: forest.nodes[i].input_count for path in paths.values() for i in path}
-    pending = sorted(paths, key=paths.__getitem__)
+    # Depth-first, with the longest siblings first, so that short ones are left to fill the gaps.
+    pending = sorted(paths, key=lambda unit: [(-sizes[i], i) for i in paths[unit]])
     batches = []
     while pending:
         length = _row_length(map(paths.__getitem__, pending), sizes, rows, row_tokens)

@@ -21,6 +21,8 @@ from geopo.settings import SamplerSettings
 
 # The rest of the free memory is for logits and prefill activations.
 CACHE_SHARE = 0.75
+# With this many unshared tokens each, rows repay the compilation of a shape without tiles.
+LONG_TAIL = 128
 TPU_LANES = 128  # an array's last axis is padded to these
 
 # Given a row's tokens and how many of them are new: the length at which it ends, if it does.
@@ -229,7 +231,7 @@ class Session:
     def _decode(self, temperature: float, ends: Ends | None) -> None:
         sizes, nodes = self.sizes, self.forest.nodes
         order = [sorted(s.running, key=lambda i: nodes[i].path) for s in self.schedulers]
-        count = rung(max(map(len, order)), sizes.min_rows, halves=not self.decoding.fused)
+        count, tile = self._decode_shape(order)
         token, position, room, offset = np.zeros((4, len(order), count), np.int32)
         slots = np.zeros((len(order), count, sizes.chunk), np.int32)
         stream = np.zeros((len(order), count, 2), np.uint32)
@@ -241,7 +243,7 @@ class Session:
             offset[at], room[at], stream[at] = span.offset, span.length, divmod(node.stream, 2**32)
             slots[at][: span.length] = self.schedulers[at[0]].slots(span)
         queries = [[Span(i, len(nodes[i].tokens), 1) for i in running] for running in order]
-        table = self._table(queries, count, sizes.decode_tile, ahead=sizes.chunk - 1)
+        table = self._table(queries, count, tile, ahead=sizes.chunk - 1)
         rows = Rows(token, position, slots, room, stream, offset)
 
         rows, table = sharding.put_rows((rows, table), self.decoder.mesh)
@@ -263,6 +265,17 @@ class Session:
             if ends and (length := ends(node.tokens, len(tokens))):
                 del node.tokens[length:], node.logp[length:], node.entropy[length:]
                 node.stopped = True
+
+    def _decode_shape(self, order: list[list[int]]) -> tuple[int, int]:
+        """The rows of a replica, with padding, and the rows of a tile."""
+        sizes, nodes, rows = self.sizes, self.forest.nodes, max(order, key=len)
+        count = rung(len(rows), sizes.min_rows, halves=not self.decoding.fused)
+        if not self.decoding.fused:
+            # A CPU pays for padding, and for each row of a tile meeting the others' own blocks.
+            distinct = sum(nodes[i].input_count for i in {i for r in rows for i in nodes[r].path})
+            if distinct > max(LONG_TAIL * len(rows), sum(nodes[r].end for r in rows) / 2):
+                return min(count, rung(len(rows), 1)), 1
+        return count, sizes.decode_tile
 
     def _table(self, queries: list[list[Span]], count: int, tile: int, ahead: int) -> Table:
         window = self.decoder.architecture.window

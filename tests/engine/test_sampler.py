@@ -15,8 +15,9 @@ from scipy import stats
 
 from geopo.errors import GeopoError
 from geopo.forest import Forest
+from geopo.rollout import sampler
 from geopo.rollout.decoding import Decoding
-from geopo.rollout.sampler import Sampling
+from geopo.rollout.sampler import Sampling, Session
 from geopo.rollout.tokens import draw
 
 
@@ -81,6 +82,19 @@ def test_the_accelerators_single_program_gives_the_same_samples(monkeypatch):
     by_layer, _ = sample_forest(policy, params, (2, 2))
     monkeypatch.setattr(Decoding, "fused", True)
     assert tokens_of(sample_forest(policy, params, (2, 2))[0]) == tokens_of(by_layer)
+
+
+def test_long_rows_leave_their_tiles_and_give_the_same_samples(monkeypatch):
+    _, _, policy, params = small_setup()
+    tiled, _ = sample_forest(policy, params, (2,), tokens=40)
+    shapes, shape = set(), Session._decode_shape
+    monkeypatch.setattr(sampler, "LONG_TAIL", 16)
+    monkeypatch.setattr(Session, "_decode_shape", lambda *a: shapes.add(shape(*a)) or shape(*a))
+    apart, _ = sample_forest(policy, params, (2,), tokens=40)
+    assert {tile for _, tile in shapes} == {1, 4} and min(shapes)[0] < 8
+    assert tokens_of(apart) == tokens_of(tiled)
+    for ours, wanted in zip(apart.nodes, tiled.nodes, strict=True):
+        np.testing.assert_allclose(ours.logp, wanted.logp, atol=1e-5)
 
 
 def test_a_path_that_the_cache_cannot_hold_is_refused():
