@@ -49,21 +49,19 @@ def zero_gradient(params: Params, mesh: Mesh) -> Params:
 
 
 def add_gradient(scorer: Scorer, *arguments: Any) -> tuple[Params, Any]:
-    """Takes what `_add_gradient` does, but for the loop."""
-    if sharding.is_one_cpu(mesh := scorer.decoder.mesh):
-        return _add_gradient(_scan_in_python, partial(layer_views, mesh=mesh), scorer, *arguments)
+    """Takes what `_add_gradient` does."""
+    if sharding.is_one_cpu(scorer.decoder.mesh):
+        return _add_gradient(scorer, *arguments, fused=False)
     return fused_add_gradient(scorer, *arguments)
 
 
 @partial(jax.jit, static_argnums=(0, 1), donate_argnums=3, compiler_options=COMPILER_OPTIONS)
 def fused_add_gradient(scorer: Scorer, *arguments: Any) -> tuple[Params, Any]:
-    gradient, outputs = _add_gradient(jax.lax.scan, lambda stacks: stacks, scorer, *arguments)
+    gradient, outputs = _add_gradient(scorer, *arguments, fused=True)
     return sharding.constrain_weights(gradient, scorer.decoder.mesh), outputs
 
 
 def _add_gradient(
-    scan: Any,
-    by_layer: Callable,
     scorer: Scorer,
     objective: Objective,
     params: Params,
@@ -72,6 +70,8 @@ def _add_gradient(
     inputs: UnitInputs,
     is_old_policy: Any,
     base: Base | None = None,
+    *,
+    fused: bool,
 ) -> tuple[Params, Any]:
     """Returns the new sum, the loss, and the objective's metrics as (numerator, denominator).
 
@@ -79,7 +79,10 @@ def _add_gradient(
     With a `base`, they are its adapters.
     """
     decoder = scorer.decoder
-    weights = by_layer((_layers(params), base and Base(_layers(base.weights), base.settings)))
+    scan: Any = jax.lax.scan
+    weights: Any = _layers(params), base and Base(_layers(base.weights), base.settings)
+    if not fused:
+        scan, weights = _scan_in_python, layer_views(weights, decoder.mesh)
     ends = outside_layers((base.weights if base else {}) | params)
     numbers = np.arange(decoder.architecture.layers, dtype=np.int32)
 

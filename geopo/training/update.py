@@ -205,9 +205,10 @@ class Updater:
     ) -> dict[str, np.ndarray]:
         """Scores of these units, laid over a copy of `others`."""
         width, scorer = others.shape[1], replace(self.scorer, entropy=False)
-        batches = [batch for units in minibatches for batch in self._pack(forest, units, width)]
+        batches = []
         for units in minibatches:
             self._count_flops(forest, units, 1)
+            batches += self._pack(forest, units, width)
         scores: dict[str, np.ndarray] = defaultdict(others.copy)
         for packed in batches:
             output = jax.device_get(
