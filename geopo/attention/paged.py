@@ -68,13 +68,17 @@ def _write(pool: jax.Array, slots: jax.Array, new: jax.Array) -> jax.Array:
 
 
 def _take(keys: jax.Array, values: jax.Array, rows: jax.Array) -> Pool:
+    """These rows of [blocks, slots of a block, size]."""
+
     @jax.jit
     def gather(pool: Pool, rows: jax.Array) -> Pool:
         return jax.tree.map(lambda x: x.at[rows].get(mode="promise_in_bounds"), pool)
 
     def kept_apart(pool: Pool, rows: jax.Array) -> Pool:
+        flat = jax.tree.map(lambda x: x.reshape(len(x), -1), pool)  # a copy, in a TPU's layout
         # Fused with the reshape after it, the gather would copy one number at a time.
-        return set_xla_metadata(gather(pool, rows), inlineable="false")
+        taken = set_xla_metadata(gather(flat, rows), inlineable="false")
+        return jax.tree.map(lambda x: x.reshape(-1, *keys.shape[1:]), taken)
 
     return jax.lax.platform_dependent((keys, values), rows.ravel(), cpu=kept_apart, default=gather)
 
@@ -102,7 +106,7 @@ def _attend(
 
         part = Table(*map(entries, table))
         index = part.block[:, :, 0, :, 0] + length // block * jnp.arange(heads)[:, None]
-        blocks = _take(keys.reshape(-1, block * size), values.reshape(-1, block * size), index)
+        blocks = _take(keys.reshape(-1, block, size), values.reshape(-1, block, size), index)
         k, v = (x.reshape(tiles, heads, -1, size) for x in blocks)
         key = part.start + jnp.arange(block)
         visible = (

@@ -13,7 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh
 
 from geopo import sharding
-from geopo.attention.kernels import trusted
+from geopo.attention.kernels import live_tiles, trusted
 from geopo.attention.softmax import RunningSoftmax, from_tiles, masked_scores, matmul, to_tiles
 
 TILE = {"cpu": 64, "gpu": 512, "tpu": 512}
@@ -36,7 +36,8 @@ def tree_attention(
         if (kernels := trusted("tree", q, k, window)) and kernels.serves(len(q)):
             return kernels.attend(q, k, v, positions, ends, window)[None]
         tiled = (to_tiles(x, tile, k.shape[1]) for x in (q, k, v))
-        tree = Tree(positions.reshape(-1, tile), ends.reshape(-1, tile))
+        live = live_tiles(positions, ends, tile, window)
+        tree = Tree(positions.reshape(-1, tile), ends.reshape(-1, tile), live)
         return from_tiles(_attend(*tiled, tree, window), tile)[None]
 
     specs = (sharding.HEADS,) * 3 + (sharding.BY_ROW,) * 2
@@ -48,14 +49,11 @@ def tree_attention(
 class Tree(NamedTuple):
     positions: jax.Array  # [tiles, tile]
     ends: jax.Array
+    live: jax.Array  # [query tiles, key tiles]
 
-    def live_tiles(self, i: jax.Array, window: int | None) -> tuple[jax.Array, jax.Array]:
+    def seen_by(self, i: jax.Array) -> tuple[jax.Array, jax.Array]:
         """The key tiles that query tile i sees, first in a list, and their number."""
-        tiles, tile = self.ends.shape
-        live = (jnp.arange(tiles) <= i) & (self.ends.max(1) > i * tile)
-        if window:
-            live &= self.positions.max(1) > self.positions[i].min() - window
-        return jnp.nonzero(live, size=tiles)[0], live.sum()
+        return jnp.nonzero(self.live[i], size=len(self.live))[0], self.live[i].sum()
 
     def visible(self, i: jax.Array, j: jax.Array, window: int | None, rows: int) -> jax.Array:
         """The mask of query tile i, whose tokens take `rows` rows in all, and key tile j."""
@@ -74,7 +72,7 @@ def _attend(q: jax.Array, k: jax.Array, v: jax.Array, tree: Tree, window: int | 
 
 def _forward(q: jax.Array, k: jax.Array, v: jax.Array, tree: Tree, window: int | None) -> Any:
     def query_tile(i: jax.Array) -> tuple[jax.Array, jax.Array]:
-        queries, (live, count) = q[i], tree.live_tiles(i, window)
+        queries, (live, count) = q[i], tree.seen_by(i)
 
         def add(n: jax.Array, softmax: RunningSoftmax) -> RunningSoftmax:
             j = live[n]
@@ -93,7 +91,7 @@ def _backward(window: int | None, saved: Any, d_out: jax.Array) -> Any:
     expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1)
 
     def query_tile(d_kv: Any, i: jax.Array) -> Any:
-        queries, d_mixture, (live, count) = q[i], d_out[i], tree.live_tiles(i, window)
+        queries, d_mixture, (live, count) = q[i], d_out[i], tree.seen_by(i)
 
         def add(n: jax.Array, sums: Any) -> Any:
             j, (d_q, d_k, d_v) = live[n], sums
