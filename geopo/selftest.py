@@ -1,6 +1,5 @@
 """Checks the hardware at hand with random models, and prints a line for each check."""
 
-import math
 import tempfile
 import uuid
 from collections import Counter
@@ -15,7 +14,7 @@ import numpy as np
 import optax
 
 import geopo
-from geopo import hosts, runtime, sharding
+from geopo import hosts, runtime
 from geopo.attention import trial
 from geopo.attention.kernels import VERDICTS, Shape
 from geopo.errors import GeopoError, first_line
@@ -128,7 +127,7 @@ def _new_folder(parent: str) -> Iterator[Any]:
                 raise GeopoError(f"{parent} is not the folder that host 0 sees. Name a shared one.")
 
     try:
-        hosts.gather(lambda: folder.write("marker", "") if hosts.is_first() else None)
+        hosts.on_first_host(folder.write, "marker", "")
         hosts.gather(look)
         yield folder.path
     finally:
@@ -208,14 +207,11 @@ def _speed(settings: dict[str, Any], rows: list[dict[str, Any]]) -> Outcome:
     if (gap := max(row["sampler_gap"] for row in rows)) > GAP_TOLERANCE:
         return Outcome(False, f"the sampler's log-probabilities are {gap:.2g} from the update's")
     model = Pretrained.open("tiny", settings.get("model.overrides"))
-    weights = sum(math.prod(x.shape) for x in jax.tree.leaves(_one_device(model).weight_shapes()))
+    shapes = Decoder.on_one_device(model.architecture).weight_shapes()
+    weights = sum(x.size for x in jax.tree.leaves(shapes))
     return Outcome(
         True, f"{sampling:,.0f} tokens/s sampled, {update:,.0f} trained, with {weights:,} weights"
     )
-
-
-def _one_device(model: Pretrained) -> Decoder:
-    return Decoder(model.architecture, sharding.replica_mesh(jax.local_devices()[:1], 1))
 
 
 class _Replay:
@@ -226,7 +222,7 @@ class _Replay:
 
     def __init__(self, folder: Any):
         self.folder, model = folder, Pretrained.open("tiny")
-        self.decoder, self.adam = _one_device(model), optax.adam(**ADAM)
+        self.decoder, self.adam = Decoder.on_one_device(model.architecture), optax.adam(**ADAM)
         self.params = self.earlier = model.load(self.decoder, jnp.float32)
         self.moments = self.adam.init(self.params)
 

@@ -103,6 +103,10 @@ class Decoder:
     mesh: Mesh
     dtype: Any = jnp.float32
 
+    @classmethod
+    def on_one_device(cls, architecture: Architecture) -> "Decoder":
+        return cls(architecture, sharding.replica_mesh(jax.local_devices()[:1], 1))
+
     @property
     def kv_heads(self) -> int:
         """Key-value heads, repeated until the tensor axis divides them."""

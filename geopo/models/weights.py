@@ -91,7 +91,10 @@ def random_weights(shapes: Params, seed: int, scale: float) -> Params:
 
 
 def layer_views(stacks: Any, mesh: Mesh) -> list[Any]:
-    """Each layer's part of stacks on a single CPU, in the stacks' own memory."""
+    """Each layer's part of stacks on a single CPU, in the stacks' own memory.
+
+    While a view lives, XLA copies its stack in place of donating it. So drop them before an update.
+    """
     arrays = jax.tree.map(np.asarray, stacks)
     count = len(jax.tree.leaves(arrays)[0])
     layers = [jax.tree.map(operator.itemgetter(i), arrays) for i in range(count)]

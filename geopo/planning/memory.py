@@ -222,13 +222,9 @@ def _bytes(shapes: Any, decoder: Decoder, dtype: Any = None) -> int:
 
 @cache
 def _weights(shape: Architecture) -> Params:
-    return _alone(shape).weight_shapes()
+    return Decoder.on_one_device(shape).weight_shapes()
 
 
 @cache
 def _adapters(shape: Architecture, lora: LoraSettings) -> Params:
-    return adapter_shapes(_alone(shape), lora)
-
-
-def _alone(shape: Architecture) -> Decoder:
-    return Decoder(shape, sharding.replica_mesh(jax.local_devices()[:1], 1))
+    return adapter_shapes(Decoder.on_one_device(shape), lora)

@@ -83,13 +83,13 @@ def _add_gradient(
     weights: Any = _layers(params), base and Base(_layers(base.weights), base.settings)
     if not fused:
         scan, weights = _scan_in_python, layer_views(weights, decoder.mesh)
-    ends = outside_layers((base.weights if base else {}) | params)
+    outer = outside_layers((base.weights if base else {}) | params)
     numbers = np.arange(decoder.architecture.layers, dtype=np.int32)
 
-    x, places = _embed(decoder, ends["embedding"], packed)
+    x, places = _embed(decoder, outer["embedding"], packed)
     x, pullbacks = scan(partial(_forward, decoder, scorer.remat, places), x, weights)
     outputs, d_x, others = _loss(
-        scorer, objective, ends, outside_layers(gradient), x, packed, inputs, is_old_policy
+        scorer, objective, outer, outside_layers(gradient), x, packed, inputs, is_old_policy
     )
     (d_x, layers), _ = scan(
         partial(_backward, places),

@@ -94,6 +94,27 @@ def test_a_cpu_samples_from_the_trained_weights_themselves_and_still_updates_the
     assert state.params["layers"]["up"]["kernel"].unsafe_buffer_pointer() == address
 
 
+def test_views_of_the_weights_neither_outlive_an_update_nor_are_overwritten_by_one():
+    settings, objective, policy, params = small_setup()
+    forest = add_units(sample_forest(policy, params, (4,), 2)[0])
+    updater = Updater(policy.decoder, objective, settings, None)
+    optimizer = Optimizer(settings.optimizer, policy.decoder.mesh, horizon=1)
+    prepared = updater.prepare(params, forest, 1)
+
+    def after(state):
+        state = updater.update(optimizer, state, prepared, 1)[0]
+        return state, [x.unsafe_buffer_pointer() for x in jax.tree.leaves(state.params)]
+
+    state, addresses = after(optimizer.start(params))
+    state, later = after(state)
+    assert later == addresses
+    views = policy.sampler.decode_weights(state.params)["layers"]
+    before = jax.tree.map(np.array, views)
+    state, _ = after(state)
+    assert np.any(state.params["layers"]["up"]["kernel"][0] != before[0]["up"]["kernel"])
+    jax.tree.map(np.testing.assert_array_equal, views, before)
+
+
 def updated(sampling=None, sampler_error=0.0, **overrides):
     settings, objective, policy, params = small_setup(**overrides)
     forest = add_units(sample_forest(policy, params, (4,), 2, sampling)[0])
