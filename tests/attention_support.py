@@ -107,5 +107,5 @@ def check_whole_path(monkeypatch, platform):
     for module in (paged, tree):
         monkeypatch.setattr(module, "trusted", trusted)
         monkeypatch.setattr(module, "_attend", None)
-    check_gradient((2, 2), model__overrides={"num_attention_heads": 4, "head_dim": 16})
+    check_gradient((2, 2), model__overrides={"num_attention_heads": 4, "head_dim": 64})
     jax.clear_caches()

@@ -9,16 +9,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import triton
 
-from geopo.attention.common_gpu import SMALLEST_SIDE, launch
-from geopo.attention.softmax import HIDDEN, RunningSoftmax, masked_scores
-from geopo.ladder import rung
+from geopo.attention import common_gpu as gpu
+from geopo.attention.common_gpu import TILE
+from geopo.attention.softmax import HIDDEN, RunningSoftmax, from_tiles, to_tiles
 
 PROGRAMS = 256  # about two for each multiprocessor of a large GPU
 MOST_SPLITS = 16
-WARPS, STAGES = 4, 3
+AHEAD = 2
 
 
 def attend(
@@ -30,56 +28,51 @@ def attend(
     window: int | None,
     block: int,
 ) -> jax.Array:
-    (tokens, heads, size), tiles = q.shape, len(table.block)
-    splits = min(max(PROGRAMS // (tiles * len(keys)), 1), MOST_SPLITS)
+    assert block == TILE
+    tiles, kv_heads = len(table.block), len(keys)
+    tile, group = len(q) // tiles, q.shape[1] // kv_heads
+    # The heads that share a key-value head lie side by side, as rows of one matrix.
+    rows, padding = tile * group, (0, -tile * group % TILE)
+    queries = jnp.pad(to_tiles(q, tile, kv_heads), [(0, 0), (0, 0), padding, (0, 0)])
+    positions = jnp.pad(jnp.repeat(positions, group).reshape(tiles, rows), [(0, 0), padding])
+
+    pieces = queries.shape[2] // TILE
+    splits = min(max(PROGRAMS // (tiles * kv_heads * pieces), 1), MOST_SPLITS)
     outputs = (
-        jax.ShapeDtypeStruct(
-            (splits, tokens * heads, size), jnp.float32 if splits > 1 else q.dtype
-        ),
-        jax.ShapeDtypeStruct((splits, tokens * heads), jnp.float32),
+        jax.ShapeDtypeStruct((splits, *queries.shape), jnp.float32 if splits > 1 else q.dtype),
+        jax.ShapeDtypeStruct((splits, *queries.shape[:3]), jnp.float32),
     )
-    grid = len(keys), splits, tiles
-    # Past 64 rows, the running sums would spill out of so few warps' registers.
-    warps = WARPS if tokens * heads <= 64 * tiles * len(keys) else 2 * WARPS
-    run = launch(partial(_kernel, window, block), grid, outputs, warps, STAGES)
-    counts = (table.stop > 0).sum(1)
-    parts, log_totals = run(q.reshape(-1, size), keys, values, positions, table, counts)
+    inputs = queries, keys, values, positions, (table.stop > 0).sum(1), *table
+    grid = tiles, kv_heads, splits * pieces
+    parts, log_totals = gpu.launch(partial(paged_kernel, window, group), grid, outputs, *inputs)
+    parts, log_totals = parts[:, :, :, :rows], log_totals[..., :rows]
     if splits > 1:
-        parts = (jax.nn.softmax(log_totals, axis=0)[..., None] * parts).sum(0)
-    return parts.reshape(q.shape).astype(q.dtype)
+        parts = (jax.nn.softmax(log_totals, axis=0)[..., None] * parts).sum(0, keepdims=True)
+    return from_tiles(parts[0].astype(q.dtype), tile)
 
 
-def _kernel(window: int | None, block: int, *refs: Any) -> None:
-    q, keys, values, positions, table, counts, out, log_total = refs
-    kv_head, split, i = map(pl.program_id, range(3))
-    splits, tile = out.shape[0], positions.shape[0] // counts.shape[0]
-    heads = q.shape[0] // positions.shape[0]
-    group = heads // keys.shape[0]
+def paged_kernel(window: int | None, group: int, place: Any, *refs: Any) -> None:
+    q, keys, values, positions, counts, blocks, *columns, out, log_total = refs
+    (i, head, share), splits = place, out.shape[0]
+    piece, split = jax.lax.div(share, splits), jax.lax.rem(share, splits)
+    steps = jax.lax.div(counts[i] - split + splits - 1, splits)
 
-    # The heads that share these keys lie side by side, in rows padded to a power of two.
-    row = jnp.arange(rung(tile * group, SMALLEST_SIDE))
-    place, real = jax.lax.div(row, group), row < tile * group
-    token = i * tile + place
-    rows = token * heads + kv_head * group + jax.lax.rem(row, group)
-    cells = rows[:, None], jnp.arange(q.shape[1])[None]
-    queries = triton.load(q.at[cells], mask=real[:, None], other=0)
-    position = triton.load(positions.at[token], mask=real, other=0)
-    latest, place, position = position.max(), place[:, None], position[:, None]
+    @gpu.holding([q.at[i, head]], piece)
+    def _(queries: Any) -> None:
+        position, row = gpu.spread(positions.at[i], piece, 0), piece * TILE + gpu.indices(0)
 
-    def add(n: jax.Array, softmax: RunningSoftmax) -> RunningSoftmax:
-        index, start, stop, first, last = (column[i, n * splits + split] for column in table)
-        key = start + jnp.arange(block)
-        written = key < jnp.minimum(stop, latest + 1)
-        k, v = (
-            triton.load(x.at[kv_head, pl.ds(index * block, block)], mask=written[:, None], other=0)
-            for x in (keys, values)
+        def add(n: jax.Array, k: Any, v: Any, softmax: RunningSoftmax) -> RunningSoftmax:
+            start, stop, first, last = (column[i, n * splits + split] for column in columns)
+            key = start + gpu.indices(1)
+            visible = (first * group <= row) & (row < last * group)
+            visible &= key <= jnp.minimum(position, stop - 1)
+            if window:
+                visible &= position - key < window
+            return softmax.add(gpu.scores_where(visible, queries, k), v, gpu.product)
+
+        pool, softmax = (keys.at[head], values.at[head]), gpu.empty_softmax(queries.shape[1])
+        softmax = gpu.walk(
+            add, pool, lambda n: blocks[i, n * splits + split], steps, softmax, AHEAD
         )
-        visible = (first <= place) & (place < last) & (key < stop)[None] & (key[None] <= position)
-        if window:
-            visible &= position - key[None] < window
-        return softmax.add(masked_scores(queries, k, visible), v)
-
-    rounds = pl.cdiv(counts[i] - split, splits)
-    softmax = jax.lax.fori_loop(0, rounds, add, RunningSoftmax.start(queries))
-    triton.store(out.at[split, *cells], softmax.output().astype(out.dtype), mask=real[:, None])
-    triton.store(log_total.at[split, rows], jnp.maximum(softmax.log_total(), HIDDEN), mask=real)
+        gpu.store(out.at[split, i, head], piece, softmax.output())
+        gpu.store(log_total.at[split, i, head], piece, jnp.maximum(softmax.log_total(), HIDDEN))

@@ -1,5 +1,6 @@
 """Softmax attention taken a tile of keys at a time, so that no full score matrix exists."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -23,6 +24,15 @@ def masked_scores(q: jax.Array, k: jax.Array, visible: jax.Array) -> jax.Array:
     return jnp.where(visible, scores, HIDDEN)
 
 
+def by_row(vector: jax.Array, matrix: jax.Array) -> jax.Array:
+    """A value for each row, across the row. A GPU kernel cannot broadcast an axis of size 1."""
+    return jax.lax.broadcast_in_dim(vector, matrix.shape, range(vector.ndim))
+
+
+def _mix(weights: jax.Array, v: jax.Array, total: jax.Array) -> jax.Array:
+    return total + matmul("...qk,...kd->...qd", weights, v)
+
+
 class RunningSoftmax(NamedTuple):
     peak: jax.Array
     total: jax.Array
@@ -33,14 +43,15 @@ class RunningSoftmax(NamedTuple):
         zeros = jnp.zeros(q.shape[:-1], jnp.float32)
         return cls(zeros + HIDDEN, zeros, jnp.zeros(q.shape, jnp.float32))
 
-    def add(self, scores: jax.Array, v: jax.Array) -> "RunningSoftmax":
+    def add(self, scores: jax.Array, v: jax.Array, mix: Callable = _mix) -> "RunningSoftmax":
         peak = jnp.maximum(self.peak, scores.max(-1))
-        weights, decay = jnp.exp(scores - peak[..., None]), jnp.exp(self.peak - peak)
-        mixture = decay[..., None] * self.mixture + matmul("...qk,...kd->...qd", weights, v)
-        return RunningSoftmax(peak, decay * self.total + weights.sum(-1), mixture)
+        weights, decay = jnp.exp(scores - by_row(peak, scores)), jnp.exp(self.peak - peak)
+        total = decay * self.total + weights.sum(-1)
+        mixture = mix(weights, v, by_row(decay, self.mixture) * self.mixture)
+        return RunningSoftmax(peak, total, mixture)
 
     def output(self) -> jax.Array:
-        return self.mixture / jnp.maximum(self.total, 1)[..., None]
+        return self.mixture / by_row(jnp.maximum(self.total, 1), self.mixture)
 
     def log_total(self) -> jax.Array:
         return self.peak + jnp.log(self.total)

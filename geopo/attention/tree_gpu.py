@@ -4,20 +4,21 @@ A program takes one tile of one head, and walks the list of tiles that it meets.
 atomically, so gradients are the same on every run.
 """
 
-from functools import partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import pallas as pl
 
-from geopo.attention.common_gpu import launch
+from geopo.attention import common_gpu as gpu
+from geopo.attention.common_gpu import TILE
 from geopo.attention.kernels import live_tiles
-from geopo.attention.softmax import RunningSoftmax, masked_scores, matmul
+from geopo.attention.softmax import RunningSoftmax
 
-TILE = 64
-WARPS, STAGES = 4, 2
+AHEAD = 2
 
 
 def serves(tokens: int) -> bool:
@@ -38,11 +39,9 @@ def attend(
 
 
 def _forward(q: Any, k: Any, v: Any, positions: Any, ends: Any, window: int | None) -> Any:
-    tokens, heads, _ = q.shape
-    outputs = _like(q), jax.ShapeDtypeStruct((heads, tokens), jnp.float32)
-    run = launch(partial(_output_kernel, window), (heads, tokens // TILE), outputs, WARPS, STAGES)
-    inputs = q, k, v, positions, ends
-    results = run(inputs, _listed(live_tiles(positions, ends, TILE, window)))
+    inputs, live = (q, k, v, positions, ends), live_tiles(positions, ends, TILE, window)
+    outputs = _like(q), jax.ShapeDtypeStruct((q.shape[1], len(q)), jnp.float32)
+    results = _launch(tree_output_kernel, window, live, inputs, outputs)
     out, log_total = checkpoint_name(results, "attention")
     return out, (inputs, out, log_total)
 
@@ -50,13 +49,12 @@ def _forward(q: Any, k: Any, v: Any, positions: Any, ends: Any, window: int | No
 def _backward(window: int | None, saved: Any, d_out: jax.Array) -> Any:
     inputs, out, log_total = saved
     q, k, _, positions, ends = inputs
-    grid, live = (q.shape[1], len(q) // TILE), live_tiles(positions, ends, TILE, window)
-    outputs = _like(q), _like(log_total)
-    run = launch(partial(_query_gradient_kernel, window), grid, outputs, WARPS, STAGES)
-    d_q, expected = run(inputs, _listed(live), d_out, log_total, out)
-    run = launch(partial(_key_gradient_kernel, window), grid, (_like(q),) * 2, WARPS, STAGES)
+    live = live_tiles(positions, ends, TILE, window)
+    expected = jnp.sum(out.astype(jnp.float32) * d_out, axis=-1).T
+    inputs = *inputs, d_out, log_total, expected
+    [d_q] = _launch(tree_query_gradient_kernel, window, live, inputs, [_like(q)])
     # One part for each query head, or the programs of a long-shared prompt would finish last.
-    parts = run(inputs, _listed(live.T), d_out, log_total, expected)
+    parts = _launch(tree_key_gradient_kernel, window, live.T, inputs, [_like(q)] * 2)
     d_k, d_v = (part.reshape(*k.shape[:2], -1, k.shape[2]).sum(2) for part in parts)
     return d_q, d_k, d_v, None, None
 
@@ -68,86 +66,92 @@ def _like(array: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype)
 
 
-def _listed(live: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's true columns, first in a list, and their number."""
-    return jnp.argsort(~live, axis=1), live.sum(1)
+@dataclass
+class _Program:
+    """What a program sees: its tile, the tiles that it meets, and its own head of q, k and v."""
+
+    window: int | None
+    tile: jax.Array
+    head: jax.Array
+    met: Any
+    count: jax.Array
+    q: Any
+    k: Any
+    v: Any
+    positions: Any
+    ends: Any
+
+    def walk(self, body: Callable, arrays: Any, carry: Any) -> Any:
+        """Loops `body(the other tile's number, *its part of the arrays, carry)`."""
+
+        def step(n: jax.Array, *rest: Any) -> Any:
+            return body(self.met[n], *rest)
+
+        return gpu.walk(step, arrays, lambda n: self.met[n], self.count, carry, AHEAD)
+
+    def visible(self, i: jax.Array, j: jax.Array, key_axis: int = 1) -> jax.Array:
+        """The mask of query tile i and key tile j."""
+        query, key = i * TILE + gpu.indices(1 - key_axis), j * TILE + gpu.indices(key_axis)
+        visible = (key <= query) & (query < gpu.spread(self.ends, j, key_axis))
+        if self.window:
+            later = gpu.spread(self.positions, i, 1 - key_axis)
+            visible &= later - gpu.spread(self.positions, j, key_axis) < self.window
+        return visible
 
 
-def _span(tile: jax.Array) -> Any:
-    return pl.ds(tile * TILE, TILE)
+def _launch(kernel: Callable, window: int | None, live: Any, inputs: Any, outputs: Any) -> Any:
+    """A program for each head and each row of `live`, whose true columns it meets."""
+
+    @wraps(kernel)
+    def program(place: Any, order: Any, met: Any, counts: Any, *refs: Any) -> None:
+        (q, k, v, positions, ends, *others), (tile, head) = refs, (order[place[0]], place[1])
+        kv_head = jax.lax.div(head, q.shape[1] // k.shape[1])
+        own = q.at[:, head], k.at[:, kv_head], v.at[:, kv_head], positions, ends
+        kernel(_Program(window, tile, head, met.at[tile], counts[tile], *own), *others)
+
+    counts = live.sum(1)
+    lists = jnp.argsort(-counts), jnp.argsort(~live, axis=1), counts  # the longest walks go first
+    return gpu.launch(program, (len(live), inputs[0].shape[1]), outputs, *lists, *inputs)
 
 
-def _visible(inputs: Any, i: Any, j: Any, window: int | None, key_axis: int = 1) -> jax.Array:
-    """The mask of query tile i and key tile j."""
-    *_, positions, ends = inputs
-    of_query = partial(jnp.expand_dims, axis=key_axis)
-    of_key = partial(jnp.expand_dims, axis=1 - key_axis)
-    query, key = of_query(i * TILE + jnp.arange(TILE)), of_key(j * TILE + jnp.arange(TILE))
-    visible = (key <= query) & (query < of_key(ends[_span(j)]))
-    if window:
-        visible &= of_query(positions[_span(i)]) - of_key(positions[_span(j)]) < window
-    return visible
+def tree_output_kernel(own: _Program, out: Any, log_total: Any) -> None:
+    @gpu.holding([own.q], own.tile)
+    def _(q: Any) -> None:
+        def add(j: jax.Array, k: Any, v: Any, softmax: RunningSoftmax) -> RunningSoftmax:
+            return softmax.add(gpu.scores_where(own.visible(own.tile, j), q, k), v, gpu.product)
+
+        softmax = own.walk(add, (own.k, own.v), gpu.empty_softmax(q.shape[1]))
+        gpu.store(out.at[:, own.head], own.tile, softmax.output())
+        gpu.store(log_total.at[own.head], own.tile, softmax.log_total())
 
 
-def _program(inputs: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """This program's tile, its head, and that head's key-value head."""
-    q, k, *_ = inputs
-    head = pl.program_id(0)
-    return pl.program_id(1), head, jax.lax.div(head, q.shape[1] // k.shape[1])
+def tree_query_gradient_kernel(
+    own: _Program, d_out: Any, log_total: Any, expected: Any, d_q: Any
+) -> None:
+    @gpu.holding([own.q, d_out.at[:, own.head]], own.tile)
+    def _(q: Any, d_mixture: Any) -> None:
+        shift, mean = (gpu.spread(x.at[own.head], own.tile, 0) for x in (log_total, expected))
+
+        def add(j: jax.Array, k: Any, v: Any, total: jax.Array) -> jax.Array:
+            weights = jnp.exp(gpu.scores_where(own.visible(own.tile, j), q, k) - shift)
+            return gpu.product(weights * (gpu.dots(d_mixture, v) - mean), k, total)
+
+        total = own.walk(add, (own.k, own.v), gpu.zeros(q.shape))
+        gpu.store(d_q.at[:, own.head], own.tile, total * q.shape[1] ** -0.5)
 
 
-def _output_kernel(window: int | None, inputs: Any, met: Any, out: Any, log_total: Any) -> None:
-    (q, k, v, *_), (tiles, counts), (i, head, kv_head) = inputs, met, _program(inputs)
-    queries = q[_span(i), head]
+def tree_key_gradient_kernel(
+    own: _Program, d_out: Any, log_total: Any, expected: Any, d_k: Any, d_v: Any
+) -> None:
+    @gpu.holding([own.k, own.v], own.tile)
+    def _(k: Any, v: Any) -> None:
+        def add(i: jax.Array, q: Any, d_mixture: Any, totals: Any) -> Any:
+            # Keys run down the rows here, which spares transposing the weights in registers.
+            shift, mean = (gpu.spread(x.at[own.head], i, 1) for x in (log_total, expected))
+            weights = jnp.exp(gpu.scores_where(own.visible(i, own.tile, key_axis=0), k, q) - shift)
+            d_scores = weights * (gpu.dots(v, d_mixture) - mean)
+            return gpu.product(d_scores, q, totals[0]), gpu.product(weights, d_mixture, totals[1])
 
-    def add(n: jax.Array, softmax: RunningSoftmax) -> RunningSoftmax:
-        j = tiles[i, n]
-        scores = masked_scores(queries, k[_span(j), kv_head], _visible(inputs, i, j, window))
-        return softmax.add(scores, v[_span(j), kv_head])
-
-    softmax = jax.lax.fori_loop(0, counts[i], add, RunningSoftmax.start(queries))
-    out[_span(i), head] = softmax.output().astype(out.dtype)
-    log_total[head, _span(i)] = softmax.log_total()
-
-
-def _query_gradient_kernel(window: int | None, inputs: Any, met: Any, *refs: Any) -> None:
-    (q, k, v, *_), (tiles, counts), (i, head, kv_head) = inputs, met, _program(inputs)
-    d_out, log_total, out, d_q, expected = refs
-    queries, d_mixture = q[_span(i), head], d_out[_span(i), head]
-    mean = (out[_span(i), head].astype(jnp.float32) * d_mixture).sum(1)
-    shift = log_total[head, _span(i)]
-
-    def add(n: jax.Array, total: jax.Array) -> jax.Array:
-        j = tiles[i, n]
-        keys = k[_span(j), kv_head]
-        scores = masked_scores(queries, keys, _visible(inputs, i, j, window))
-        d_weights = matmul("qd,kd->qk", d_mixture, v[_span(j), kv_head])
-        d_scores = jnp.exp(scores - shift[:, None]) * (d_weights - mean[:, None])
-        return total + matmul("qk,kd->qd", d_scores, keys)
-
-    total = jax.lax.fori_loop(0, counts[i], add, jnp.zeros(queries.shape, jnp.float32))
-    d_q[_span(i), head] = (total * q.shape[-1] ** -0.5).astype(d_q.dtype)
-    expected[head, _span(i)] = mean
-
-
-def _key_gradient_kernel(window: int | None, inputs: Any, met: Any, *refs: Any) -> None:
-    (q, k, v, *_), (tiles, counts), (j, head, kv_head) = inputs, met, _program(inputs)
-    d_out, log_total, expected, d_k, d_v = refs
-    keys, values = k[_span(j), kv_head], v[_span(j), kv_head]
-
-    def add(n: jax.Array, totals: Any) -> Any:
-        i = tiles[j, n]
-        queries, d_mixture = q[_span(i), head], d_out[_span(i), head]
-        # Keys run down the rows here, which spares transposing the weights in registers.
-        scores = masked_scores(keys, queries, _visible(inputs, i, j, window, key_axis=0))
-        weights = jnp.exp(scores - log_total[head, _span(i)][None])
-        d_weights = matmul("kd,qd->kq", values, d_mixture)
-        d_scores = weights * (d_weights - expected[head, _span(i)][None])
-        return (
-            totals[0] + matmul("kq,qd->kd", d_scores, queries),
-            totals[1] + matmul("kq,qd->kd", weights, d_mixture),
-        )
-
-    totals = jax.lax.fori_loop(0, counts[j], add, (jnp.zeros(keys.shape, jnp.float32),) * 2)
-    d_k[_span(j), head] = (totals[0] * q.shape[-1] ** -0.5).astype(d_k.dtype)
-    d_v[_span(j), head] = totals[1].astype(d_v.dtype)
+        totals = own.walk(add, (own.q, d_out.at[:, own.head]), (gpu.zeros(k.shape),) * 2)
+        gpu.store(d_k.at[:, own.head], own.tile, totals[0] * k.shape[1] ** -0.5)
+        gpu.store(d_v.at[:, own.head], own.tile, totals[1])

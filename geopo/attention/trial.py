@@ -16,7 +16,7 @@ from geopo.attention.tree import TILE, tree_attention
 from geopo.errors import first_line
 from geopo.ladder import rung
 
-HEAD_SIZES = {"gpu": (16, 32, 64, 128), "tpu": (64, 128)}
+HEAD_SIZES = 64, 128
 # The sampler's, for decoding and for prefill. Each size compiles to a kernel of its own.
 QUERY_TILES = {"cpu": (4, 32), "gpu": (8, 16), "tpu": (8, 128)}
 TOLERANCE = 0.03  # several times what bfloat16's rounding gives
@@ -28,7 +28,7 @@ def kernels_for(device: Any, head_size: int) -> str | None:
     # Before v4, scalar memory is too small for the kernels' tables.
     tpu = device.platform == "tpu" and kind not in ("TPU v2", "TPU v3")
     gpu = kind.startswith("NVIDIA") and float(device.compute_capability) >= 8
-    return device.platform if (tpu or gpu) and head_size in HEAD_SIZES[device.platform] else None
+    return device.platform if (tpu or gpu) and head_size in HEAD_SIZES else None
 
 
 def try_kernels(shape: Shape, window: int | None, all_hosts: bool = False) -> None:

@@ -1,27 +1,26 @@
 """The GPU kernels against dense float32 attention: on a GPU if there is one, else interpreted."""
 
-from functools import partial
+import contextlib
 
 import jax
 import jax.numpy as jnp
 import pytest
 from attention_support import check_paged, check_tree, check_whole_path
-from jax.experimental import pallas
+from jax.experimental.pallas import mosaic_gpu
 
-from geopo.attention import paged_gpu, tree_gpu
+from geopo.attention import common_gpu, paged_gpu, tree_gpu
 from geopo.attention.paged import BLOCK, Table
 
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
-
-SHAPES = [(6, 2, 16, None), (2, 2, 32, 40)]  # heads, key-value heads, head size, window
+SHAPES = [(6, 2, 64, None), (2, 2, 64, 40)]  # heads, key-value heads, head size, window
 if ON_GPU := jax.default_backend() == "gpu":
     SHAPES += [(12, 2, 128, None), (28, 4, 128, 100), (9, 3, 64, None), (16, 1, 128, None)]
 DTYPE = jnp.bfloat16 if ON_GPU else jnp.float32
 
 
 @pytest.fixture
-def runnable(monkeypatch):
-    monkeypatch.setattr(pallas, "pallas_call", partial(pallas.pallas_call, interpret=not ON_GPU))
+def runnable():
+    with contextlib.nullcontext() if ON_GPU else mosaic_gpu.force_gpu_interpret_mode():
+        yield
 
 
 @pytest.mark.parametrize(("heads", "kv_heads", "size", "window"), SHAPES)
@@ -44,8 +43,10 @@ def test_a_rollout_and_its_gradient_go_through_the_kernels(runnable, monkeypatch
     check_whole_path(monkeypatch, "gpu")
 
 
-@pytest.mark.parametrize("window", [None, 100])
-def test_kernels_lower_for_cuda(window):
+@pytest.mark.parametrize(("is_hopper", "window"), [(True, None), (False, 100)])
+def test_kernels_lower_for_cuda(monkeypatch, is_hopper, window):
+    monkeypatch.setattr(common_gpu, "is_hopper", lambda: is_hopper)
+
     def array(*shape, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(shape, dtype)
 
@@ -61,4 +62,4 @@ def test_kernels_lower_for_cuda(window):
     h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
         traced = jax.jit(all_kernels).trace(q, kv, kv, pool, positions, table)
-        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("xla.gpu.triton") == 4
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 4
