@@ -142,7 +142,9 @@ class _Run:
             hosts.gather(self._require_shared_folder)
         self.stack.push(self._await_save)
         shown = settings.log.progress and hosts.is_first()
-        self.progress = ProgressDisplay(position.step, settings.steps, shown)
+        self.progress = ProgressDisplay(
+            position.step, settings.steps, shown, settings.train.token_budget
+        )
         self.stack.enter_context(self.progress)
         self.saved_at, self.has_seen_best = time.monotonic(), False
         return True

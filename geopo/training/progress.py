@@ -15,8 +15,8 @@ SECONDS_BETWEEN_LINES = 1.0
 
 
 class ProgressDisplay:
-    def __init__(self, done: int, total: int, shown: bool):
-        self._first, self._total = done + 1, total
+    def __init__(self, done: int, total: int, shown: bool, token_budget: int = 0):
+        self._first, self._total, self._token_budget = done + 1, total, token_budget
         self._step_times: deque[float] = deque(maxlen=20)
         self._line, self._printed_at = "", -math.inf
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
@@ -61,7 +61,10 @@ class ProgressDisplay:
         if row["step"] == self._first:
             return status
         self._step_times.append(row["step_time"])
-        left = statistics.median_low(self._step_times) * (self._total - row["step"])
+        steps = self._total - row["step"]
+        if self._token_budget and (spent := row["num_tokens"]):
+            steps = min(steps, math.ceil(max(self._token_budget / spent - 1, 0) * row["step"]))
+        left = statistics.median_low(self._step_times) * steps
         return f"{status}  {datetime.timedelta(seconds=round(left))} left"
 
     def _print_line(self) -> None:

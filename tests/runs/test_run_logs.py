@@ -121,3 +121,11 @@ def test_only_names_of_existing_files_are_anchored(tmp_path):
         "data": {"train": ["digits", f"{tmp_path}/sets@train", "hf:a/b@test"]},
         "reward": {"name": ["math", f"{tmp_path}/r.py:f", f"model:{tmp_path}/sets", "model:a/b"]},
     }
+
+
+def test_the_time_left_ends_with_the_token_budget(capsys):
+    row = {"reward": 0.0, "completions/mean_length": 1, "step_time": 10.0}
+    with progress.ProgressDisplay(0, 1000, True, token_budget=550) as display:
+        for step in (1, 2):
+            display.show(row | {"step": step, "num_tokens": 100 * step})
+    assert "0:00:40 left" in capsys.readouterr().err
