@@ -57,7 +57,7 @@ def _lock(folder: Path, stack: ExitStack) -> bool:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise _in_use(folder, "another process") from None
+            raise InUse.by(folder, "another process") from None
         except OSError:
             return False
         with suppress(FileNotFoundError):  # its holder may just have removed it
@@ -71,8 +71,10 @@ def _remove_empty(folders: list[Path]) -> None:
             folder.rmdir()
 
 
-def _in_use(folder: Any, holder: str) -> GeopoError:
-    return GeopoError(f"{folder} is in use by {holder}. Stop it, or choose another folder.")
+class InUse(GeopoError):
+    @classmethod
+    def by(cls, folder: Any, holder: str) -> "InUse":
+        return cls(f"{folder} is in use by {holder}. Stop it, or choose another folder.")
 
 
 class _Lease:
@@ -100,9 +102,9 @@ class _Lease:
             time.sleep(BEAT_SECONDS / 6)
             seen = self._read()
             if seen.state == "value" and seen.stamp.generation != first.stamp.generation:
-                raise _in_use(self._workdir.path, seen.value.decode().partition("\n")[0])
+                raise InUse.by(self._workdir.path, seen.value.decode().partition("\n")[0])
         if not self._replace(seen):
-            raise _in_use(self._workdir.path, "another process")
+            raise InUse.by(self._workdir.path, "another process")
 
     def check(self) -> None:
         """Raises unless the folder stays ours for long enough to write to it."""

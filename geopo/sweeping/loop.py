@@ -142,8 +142,8 @@ def _alone_in(folder: Workdir) -> Iterator[None]:
             try:
                 stack.enter_context(lock.claim(folder))
                 break
-            except GeopoError as error:
-                if "is in use" not in str(error) or time.monotonic() > deadline:
+            except lock.InUse:
+                if time.monotonic() > deadline:
                     raise
             time.sleep(0.2)
         yield
