@@ -2,8 +2,8 @@ from pathlib import Path
 
 from setuptools import find_packages, setup
 
-PEERS = ["torch==2.13.0", "trl>=1.21", "datasets", "psutil"]
-COLABS = ["ipywidgets>=7.7", "matplotlib>=3.8"]
+PEERS = ["torch", "trl>=1.21.1", "datasets", "psutil"]
+COLABS = ["ipywidgets>=8.1.9", "matplotlib>=3.11.2"]
 ALFWORLD = ["alfworld", "textworld[pddl]>=1.8,<1.9"]  # geopo reaches into that engine's state
 
 setup(
@@ -13,7 +13,7 @@ setup(
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     license="Apache-2.0",
-    python_requires=">=3.11",
+    python_requires=">=3.14",
     packages=[*find_packages(include=["geopo", "geopo.*"]), "geopo.configs"],
     package_dir={"geopo.configs": "configs"},
     package_data={"": ["*.html", "*.css", "*.js", "py.typed"], "geopo.models": ["tiny_agent/*"]},
@@ -22,22 +22,22 @@ setup(
         "bm25s",
         "etils[epath,epy]",
         "filelock",
-        "flax>=0.12",
+        "flax>=0.12.13",
         "fsspec",
         "gcsfs",  # For gs:// paths.
         "httpx",
         "huggingface_hub",
         "importlib_resources",  # tensorflow-datasets imports it without declaring it.
-        "jax>=0.10.2,<0.12",  # 0.11 deprecates the back end of the GPU kernels.
+        "jax>=0.12.2",
         "jinja2",
-        "loky>=3.5",
+        "loky>=3.7",
         "math-verify>=0.9",
         "ml-collections>=1.1",
-        "numpy>=2",
-        "optax>=0.2.6",
-        "orbax-checkpoint>=0.12",
+        "numpy>=2.6",
+        "optax>=0.2.9",
+        "orbax-checkpoint>=0.12.13",
         "pebble",
-        "plotly>=6",
+        "plotly>=7.3",
         "pyarrow",
         "rich",
         "safetensors",
@@ -45,7 +45,7 @@ setup(
         "tensorboard",
         "tensorflow-datasets>=4.9.10",
         "tensorstore>=0.1.87",
-        "transformers>=5.17",
+        "transformers>=5.27.1",
     ],
     extras_require={
         "tpu": ["jax[tpu]"],
@@ -71,7 +71,7 @@ setup(
             "reasoning-gym",
             "ruff",
             "sentence-transformers",
-            "setuptools>=69",
+            "setuptools>=84.2.1",
         ],
     },
 )

@@ -4,7 +4,7 @@
 
 MAX_MEGABYTES=200
 MAX_FILES=20000
-PYTHON=3.12
+PYTHON=3.14
 here=$(pwd -P)
 home=$(cd "$HOME" && pwd -P)
 

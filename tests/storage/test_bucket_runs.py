@@ -34,7 +34,7 @@ def metrics(content):
 @pytest.mark.slow
 def test_train_kill_resume_evaluate_report_export_and_fork(bucket, tmp_path):
     with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+        archive.extractall(tmp_path)
     for path in (tmp_path / "run/model").iterdir():
         bucket.put(f"model/{path.name}", path.read_bytes())
     bucket.put("model/model.safetensors", (tmp_path / "step-2.safetensors").read_bytes())
