@@ -121,7 +121,7 @@ def test_resources_are_limited(grade):
     assert outcome(grade, "bytes(100 * 2**20)", "MemoryError")
     assert outcome(grade, "os.fork() or os._exit(0)", "OSError")
     assert outcome(grade, "os.kill(os.getppid(), 0)", "OSError")
-    assert outcome(grade, "os.memfd_create('x')", "OSError")
+    assert outcome(grade, "import ctypes; return ctypes.CDLL(None).memfd_create(b'x', 0)", -1)
     assert outcome(grade, "open('/x', 'w')", "OSError")
     assert outcome(grade, "s = os.statvfs('.'); return s.f_blocks * s.f_frsize", 64 * 2**20)
     threads = "threading.Thread(target=time.sleep, args=[60], daemon=True).start()"
@@ -131,6 +131,14 @@ def test_resources_are_limited(grade):
     files = f"for i in range({harness.SCRATCH_FILES}): open(str(i), 'w')\ntime.sleep(5)"
     assert not outcome(grade, files, None)
     assert not outcome(grade, "open('x', 'w').truncate(2**24 + 1)", None)
+
+
+def test_recursion_through_c_may_be_deep_but_not_endless():
+    program = "@cache\ndef f(n): return n and 1 + max(f(m) for m in [n - 1])"
+    rewards = code_passed(
+        [program] * 2, inputs=[[[30_000]], [[-1]]], outputs=[[30_000], [0]], fn_name=["f"] * 2
+    )
+    assert rewards == [1, 0]
 
 
 def test_loops_and_sleeps_end_and_do_not_cost_every_test():

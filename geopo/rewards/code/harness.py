@@ -82,7 +82,7 @@ def _enter_new_folder(folder: str) -> None:
 
 def _run_test(job: dict[str, Any]) -> tuple[str, float]:
     """The test's mark, and how much of the time limit it used."""
-    streams = [os.memfd_create(name) for name in ("stdin", "stdout", "stderr")]
+    streams = [_memory_file(name) for name in (b"stdin", b"stdout", b"stderr")]
     requests, replies = os.pipe(), os.pipe()
     if not (examiner := os.fork()):
         _close(requests[0], replies[1])
@@ -169,6 +169,17 @@ def _limit(seconds: float, memory_mib: int) -> None:
     }.items():
         ceiling = resource.getrlimit(name)[1]
         resource.setrlimit(name, (min(limit, ceiling) if ceiling >= 0 else limit,) * 2)
+    _use_whole_stack()
+
+
+def _use_whole_stack() -> None:
+    """Python keeps the stack's size from its start, where `@cache` cannot recurse 10,000 deep."""
+    with contextlib.suppress(AttributeError, ValueError):  # Another runner's Python or libc.
+        set_bounds = ctypes.pythonapi.PyUnstable_ThreadState_SetStackProtection
+        top = ctypes.c_size_t.in_dll(_LIBC, "__libc_stack_end").value
+        size = resource.getrlimit(resource.RLIMIT_STACK)[0] - 2**20  # Less what lies above `top`.
+        ctypes.pythonapi.PyThreadState_Get.restype = ctypes.c_size_t
+        set_bounds(*map(ctypes.c_size_t, (ctypes.pythonapi.PyThreadState_Get(), top - size, size)))
 
 
 def _confine() -> None:
@@ -309,6 +320,13 @@ def _prctl(option: int, value: int, pointer: bytes | None = None) -> None:
     zero = ctypes.c_ulong(0)
     if _LIBC.prctl(option, ctypes.c_ulong(value), pointer, zero, zero):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def _memory_file(name: bytes) -> int:
+    """A Python that was built for an old glibc has no `os.memfd_create`."""
+    if (descriptor := _LIBC.memfd_create(name, 0)) < 0:
+        raise OSError(ctypes.get_errno(), "memfd_create failed")
+    return descriptor
 
 
 def _close(*descriptors: int) -> None:

@@ -28,8 +28,8 @@ HOW_TO_ENABLE = (
 
 # What Python and NumPy may link to beside the interpreter, as they do in conda.
 _LIBRARY = re.compile(
-    r"lib(python|ffi|z\.|bz2|lzma|ssl|crypto|sqlite|expat|mpdec|uuid|stdc|gcc_s|gomp|gfortran"
-    r"|quadmath|c?blas|openblas|lapack).*(?<=\.)so(\.[\d.]+)?"
+    r"lib(python|ffi|z\.|zstd|bz2|lzma|ssl|crypto|sqlite|expat|mpdec|uuid|stdc|gcc_s|gomp"
+    r"|gfortran|quadmath|c?blas|openblas|lapack).*(?<=\.)so(\.[\d.]+)?"
 )
 # No new process or program, no signal to another process, and no memory outside the limit.
 _SYSTEM_CALLS = """

@@ -9,7 +9,6 @@ import json
 import pickletools
 import re
 import sys
-import threading
 import warnings
 import zlib
 from collections.abc import Mapping, Sequence
@@ -26,7 +25,6 @@ MAX_UNPACKED_BYTES = 2**30
 
 _STRING = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _IMPORTS = (ast.Import, ast.ImportFrom)
-_parsing = threading.Lock()  # Early releases of Python 3.11 cannot parse on two threads at once.
 warnings.filterwarnings("ignore", module="<tests>")  # Their invalid escapes are not the user's.
 
 
@@ -94,8 +92,7 @@ def _structure(cell: Any) -> Any:
     except ValueError:
         # NumPy prints a list without commas, and Python would join its strings into one.
         listed = re.sub(rf"({_STRING})(\s+(?=['\"]))?", lambda m: m[1] + "," * bool(m[2]), cell)
-        with _parsing:
-            return ast.literal_eval(listed.strip())
+        return ast.literal_eval(listed.strip())
 
 
 @functools.lru_cache(maxsize=4)
@@ -226,8 +223,7 @@ def _test(helpers: list[ast.stmt], body: list[ast.stmt], entry: str) -> dict[str
 
 
 def _parse(source: str) -> list[ast.stmt]:
-    with _parsing:
-        return ast.parse(source.strip(), "<tests>").body
+    return ast.parse(source.strip(), "<tests>").body
 
 
 def _walk(body: list[ast.stmt]) -> list[ast.AST]:
