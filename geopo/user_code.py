@@ -1,14 +1,33 @@
 """Loads what users name as `path/to/file.py:name`."""
 
 import importlib.util
+import inspect
 import sys
 import traceback
-import zlib
+from collections.abc import Callable, Mapping
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from urllib.parse import quote, unquote
 
 from geopo.errors import GeopoError, first_line, unknown
+
+__path__: list[str] = []  # A user's file is a submodule of this one, named by its quoted path.
+
+
+class _Finder:
+    """Lets a process that multiprocessing starts import the file that a function came from."""
+
+    @staticmethod
+    def find_spec(name: str, *_: Any) -> ModuleSpec | None:
+        package, _dot, file = name.rpartition(".")
+        if package != __name__:
+            return None
+        return importlib.util.spec_from_file_location(name, unquote(file, errors="surrogateescape"))
+
+
+sys.meta_path.append(_Finder())
 
 
 def names_user_code(name: str) -> bool:
@@ -32,7 +51,7 @@ def load_file(file: str) -> ModuleType:
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise GeopoError(f"There is no file {file}.")
-    name = f"geopo_user_{path.stem}_{zlib.crc32(bytes(path)):x}"
+    name = f"{__name__}.{quote(bytes(path)).replace('.', '%2E')}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
@@ -46,6 +65,15 @@ def load_file(file: str) -> ModuleType:
     except Exception as error:
         raise GeopoError(f"Loading {file} raised {describe(error, str(path))}") from error
     return module
+
+
+def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """Its annotations may name what is imported only under `TYPE_CHECKING`."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.STRING).parameters
+    return inspect.signature(function).parameters
 
 
 def describe(error: BaseException, file: str | None) -> str:

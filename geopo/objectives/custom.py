@@ -17,7 +17,7 @@ from geopo.objectives.advantages import Groups
 from geopo.objectives.base import Constants, Losses, Metrics, Objective, Rollout
 from geopo.objectives.parameters import as_number, choice, flag, parameter, refusal
 from geopo.objectives.ratios import Fraction, Tokens
-from geopo.user_code import describe, load_object
+from geopo.user_code import describe, load_object, parameters_of
 
 with epy.lazy_imports():
     import jax
@@ -109,7 +109,7 @@ def _build_class(reference: str, path: Path, source: bytes | None) -> type[Objec
     function = load_object(reference)
     taken = {*dir(UserObjective), *inspect.get_annotations(UserObjective)}
     inputs, options = [], {}
-    for key, argument in inspect.signature(function).parameters.items():
+    for key, argument in parameters_of(function).items():
         if argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD):
             continue
         if key in INPUTS:

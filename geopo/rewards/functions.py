@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from geopo.errors import GeopoError
-from geopo.user_code import describe, load_object
+from geopo.user_code import describe, load_object, parameters_of
 
 # What a function is given beside the problems' columns.
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -21,7 +21,7 @@ GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metri
 class RewardFunction:
     def __init__(self, name: str, function: Callable[..., Any], file: Path | None = None):
         self.name, self._function, self._file = name, function, file
-        parameters = inspect.signature(function).parameters.values()
+        parameters = parameters_of(function).values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._named = {p.name for p in named}
         self._takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)

@@ -14,7 +14,7 @@ from geopo.objectives import Tokens, make_objective
 CLIPPED = """
 import jax.numpy as jnp
 
-def loss(logp, old_logp, advantages, step, width=0.2, floor=0, label="a", span=(1, 2)):
+def loss(logp: NotImported, old_logp, advantages, step, width=0.2, floor=0, label="a", span=(1, 2)):
     ratio, a = jnp.exp(logp - old_logp), advantages[:, None]
     losses = -jnp.minimum(ratio * a, jnp.clip(ratio, 1 - width, 1 + width) * a)
     return losses, {"seen_step": step, "ones": jnp.ones_like(logp)}

@@ -53,6 +53,24 @@ def test_weighted_sum_with_a_watched_reward(user):
     np.testing.assert_equal(scores.parts, {"math": [1, 1], "f": [NAN, 3], "math_strict": [0, 1]})
 
 
+def test_annotations_are_not_evaluated(user):
+    name = user("def f(completions: NotImported, level: NotImported): return [0, level[1]]")
+    assert_array_equal(rewards(name).score(PROBLEMS, ["2", "4"]).total, [0, 3])
+
+
+def test_a_function_may_hand_its_work_to_other_processes(user):
+    name = user("""
+from concurrent.futures import ProcessPoolExecutor
+
+def size(text): return len(text)
+
+def f(completions):
+    with ProcessPoolExecutor(1) as pool:
+        return list(pool.map(size, completions))
+""")
+    assert_array_equal(rewards(name).score(PROBLEMS, ["2", "44"]).total, [1, 2])
+
+
 def test_exact():
     problems = [{"prompt": "", "answer": ["New York", "NYC"]}] * 2
     assert_array_equal(rewards("exact").score(problems, [" new  york.", "in NYC"]).total, [1, 0])
