@@ -178,4 +178,5 @@ def _silence_failed_threads() -> None:
     sys.unraisablehook = hook
     logging.getLogger("absl").addFilter(lambda log: not (log.exc_info and "orbax" in log.pathname))
     # Of several writes that fail at once, Orbax raises the first, and asyncio reports the others.
-    logging.getLogger("asyncio").addFilter(lambda log: "orbax" not in log.getMessage())
+    with_traceback = logging.Formatter().format
+    logging.getLogger("asyncio").addFilter(lambda log: "orbax" not in with_traceback(log))
