@@ -1,6 +1,7 @@
-"""`format_1.tar.xz` was written by commit 6413493, and must never be made again by newer code.
+"""The archives were written on Python 3.11 and JAX 0.10.2, and newer code must never remake them.
 
-It holds a run of two steps, its evaluation and export, and the metrics of two steps more.
+`format_1` is by commit 6413493, and `format_1_lora` by 05d3645. Each holds a run of two steps, its
+evaluation and export, and the metrics of two steps more.
 """
 
 import json
@@ -15,10 +16,10 @@ import geopo
 from geopo.workdir import Workdir
 
 
-@pytest.fixture
-def expected(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).with_name("format_1.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
+@pytest.fixture(params=["format_1", "format_1_lora"])
+def expected(request, tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads(Path("expected.json").read_text())
 
@@ -45,4 +46,5 @@ def test_it_evaluates_and_resumes_as_it_did(expected):
     rows = geopo.train(geopo.load_config("tiny", expected["overrides"] | {"steps": 4}), "run")
     for row, wanted in zip(rows, expected["metrics"], strict=True):
         assert {key: row[key] for key in wanted} == pytest.approx(wanted, rel=1e-4)
-    assert Workdir("run").checkpoint_steps() == [4]
+    best = [3] if "checkpoint.best" in expected["overrides"] else []
+    assert Workdir("run").checkpoint_steps() == [*best, 4]
