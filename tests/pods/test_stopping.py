@@ -193,10 +193,10 @@ def test_a_best_metric_that_is_never_logged_is_refused(name, every, message, row
     ],
 )
 def test_running_out_of_memory_names_a_setting(owner, name, setting, tmp_path, monkeypatch):
-    def allocate_an_exabyte(*_, **__):
-        jax.numpy.zeros(2**60, "uint8").block_until_ready()
+    def allocate_a_petabyte(*_, **__):
+        jax.numpy.zeros(2**50, "uint8").block_until_ready()
 
-    monkeypatch.setattr(owner, name, allocate_an_exabyte)
+    monkeypatch.setattr(owner, name, allocate_a_petabyte)
     with pytest.raises(GeopoError, match=f"^Ran out of device memory .*{setting}"):
         train(tmp_path)
 

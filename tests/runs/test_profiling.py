@@ -30,4 +30,4 @@ def test_a_chosen_step_is_traced(tmp_path):
     (file,) = tmp_path.glob("profile/plugins/profile/*/*.xplane.pb")
     assert file.parent.name == "000002"
     planes = jax.profiler.ProfileData.from_file(str(file)).planes
-    assert any("dot" in e.name for plane in planes for line in plane.lines for e in line.events)
+    assert any("fusion" in e.name for plane in planes for line in plane.lines for e in line.events)
