@@ -13,7 +13,8 @@ HIDDEN = -1e30
 def matmul(equation: str, a: jax.Array, b: jax.Array, output: Any = jnp.float32) -> jax.Array:
     """Multiplies in the type of `b`."""
     # Accelerators would otherwise round float32 operands to 8 or 11 bits.
-    precision = "highest" if b.dtype == jnp.float32 else None
+    # A CPU never does, and when told so takes ten times as long over a single row.
+    precision = "highest" if b.dtype == jnp.float32 and jax.default_backend() != "cpu" else None
     return jnp.einsum(
         equation, a.astype(b.dtype), b, precision=precision, preferred_element_type=output
     )
