@@ -135,4 +135,5 @@ def _laid_out(values: jax.Array, dtype: Any, layout: Any) -> jax.Array:
 
 
 def _swizzled(dtype: Any) -> tuple[Any, Any]:
-    return plgpu.TilingTransform((8, SWIZZLE // dtype.itemsize)), plgpu.SwizzleTransform(SWIZZLE)
+    tiling = plgpu.TilingTransform((8, SWIZZLE // dtype.itemsize))  # type: ignore[abstract]
+    return tiling, plgpu.SwizzleTransform(SWIZZLE)  # type: ignore[abstract]

@@ -218,11 +218,10 @@ class Session:
                 place = 0
                 for span in piece:
                     node, offset, length = span
-                    columns[:, replica, place : place + length] = (
-                        self.forest.inputs(node)[offset : offset + length],
-                        nodes[node].first_input + offset + np.arange(length),
-                        self.schedulers[replica].slots(span),
-                    )
+                    tokens, positions, slots = columns[:, replica, place : place + length]
+                    tokens[:] = self.forest.inputs(node)[offset : offset + length]
+                    positions[:] = nodes[node].first_input + offset + np.arange(length)
+                    slots[:] = self.schedulers[replica].slots(span)
                     place += length
             table = self._table(batch, columns.shape[-1], sizes.prefill_tile, ahead=0)
             inputs = sharding.put_rows((Queries(*columns), table), self.decoder.mesh)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from attention_support import check_paged, check_tree, check_whole_path
+from jax._src import effects
 from jax.experimental.pallas import mosaic_gpu
 
 from geopo.attention import common_gpu, paged_gpu, tree_gpu
@@ -40,6 +41,10 @@ def test_paged_kernel_gives_dense_values(
 @pytest.mark.slow
 @pytest.mark.skipif(ON_GPU, reason="it runs in float32")
 def test_a_rollout_and_its_gradient_go_through_the_kernels(runnable, monkeypatch):
+    monkeypatch.setitem(BLOCK, "cpu", BLOCK["gpu"])
+    monkeypatch.setattr(paged_gpu, "PROGRAMS", 1)  # each takes the interpreter long
+    # The interpreter works by callbacks, which `jax.checkpoint` would refuse to run twice.
+    monkeypatch.setattr(effects.remat_allowed_effects, "filter_not_in", lambda _: [])
     check_whole_path(monkeypatch, "gpu")
 
 

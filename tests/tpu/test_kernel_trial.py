@@ -1,17 +1,18 @@
 """Kernels serve only once they have agreed with plain attention, and alike on all hosts."""
 
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
 from jax.experimental import pallas
+from jax.experimental.pallas import mosaic_gpu
 
 from geopo import hosts, sharding
 from geopo.attention import kernels, paged_tpu, tree_tpu, trial
+from geopo.attention.paged import BLOCK
 from geopo.rollout.sampler import SIZES
-
-pytestmark = pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
 
 SHAPE = 2, 1, 64
 
@@ -35,7 +36,9 @@ def test_sound_kernels_pass(platform, monkeypatch, capsys):
     monkeypatch.setattr(trial, "kernels_for", lambda device, size: platform)
     if platform == "tpu":  # with its real tiles and blocks
         monkeypatch.setattr(sharding, "platform", lambda mesh: platform)
-    trial.try_kernels(SHAPE, 100)
+    monkeypatch.setitem(BLOCK, "cpu", BLOCK["gpu"])
+    with mosaic_gpu.force_gpu_interpret_mode() if platform == "gpu" else nullcontext():
+        trial.try_kernels(SHAPE, 100)
     assert not capsys.readouterr().err
     assert is_trusted(100) and not is_trusted()
 
