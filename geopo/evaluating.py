@@ -1,7 +1,6 @@
 """Evaluates a run's checkpoint or any model, into a folder of its own."""
 
 import dataclasses
-import os
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -26,6 +25,7 @@ from geopo.models.pretrained import Pretrained
 from geopo.rollout.policy import Policy
 from geopo.rollout.referee import open_referee
 from geopo.settings import Settings
+from geopo.storage import Location
 from geopo.tasks import load_eval
 from geopo.training.bases import SavedBase, saved_lora
 from geopo.training.checkpoints import Checkpoints
@@ -34,18 +34,16 @@ from geopo.training.saved import saved_config, saved_step
 from geopo.user_code import names_user_code
 from geopo.workdir import RECORD, Workdir
 
-Folder = str | os.PathLike[str]
-
 # Above this share of truncated responses, the length limit is much of what is being measured.
 MANY_TRUNCATED = 0.25
 
 
 def evaluate(
     config: ConfigDict | None = None,
-    workdir: Folder | None = None,
+    workdir: Location | None = None,
     *,
     step: int | str | None = None,
-    output: Folder | None = None,
+    output: Location | None = None,
 ) -> dict[str, Any]:
     """Evaluates the run in `workdir`, or else the config's model. Returns the summary.
 
@@ -53,7 +51,7 @@ def evaluate(
     config it is evaluated under its own.
     """
     home = Workdir(workdir or ".")
-    is_run = workdir is not None and (config is None or (home.path / RECORD).exists())
+    is_run = workdir is not None and (config is None or RECORD in home.names())
     if not is_run and config is None:
         raise GeopoError("Name a run's workdir, or a config.")
     if not is_run and step is not None:

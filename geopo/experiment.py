@@ -18,10 +18,14 @@ USUAL_CREDIT = {"chain": "group", "tree": "tree", "graph": "graphpo"}
 MOST_NODES_IN_A_STEP = 2**20
 
 
-def resolve(config: ConfigDict) -> tuple[Settings, Objective]:
-    """The settings have every shorthand spelt out, and all the objective's parameters."""
+def require_config(config: object) -> None:
     if not isinstance(config, ConfigDict):
         raise GeopoError("The config must be a ConfigDict, such as geopo.load_config gives.")
+
+
+def resolve(config: ConfigDict) -> tuple[Settings, Objective]:
+    """The settings have every shorthand spelt out, and all the objective's parameters."""
+    require_config(config)
     settings = build(config.to_dict())
     parameters = dict(settings.objective)
     name = str(parameters.pop("name", "grpo"))

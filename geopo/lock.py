@@ -26,13 +26,14 @@ LEASE_SECONDS = 20.0  # A holder that is silent for this long counts as dead.
 REQUEST_SECONDS = 60.0
 
 # A forked child shares its parent's `flock`, and might outlive it.
-_locked_files: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+_locked_files: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 os.register_at_fork(after_in_child=lambda: [file.close() for file in _locked_files])
 
 
 @contextmanager
 def claim(workdir: Workdir) -> Iterator[None]:
     """Makes this process the folder's only writer. It leaves no file or folder of its own."""
+    workdir.refuse_file()
     with ExitStack() as stack:
         with reporting("write", workdir.path):
             alone_here = workdir.is_local and _lock(Path(workdir.path), stack)
@@ -47,8 +48,6 @@ def claim(workdir: Workdir) -> Iterator[None]:
 
 def _lock(folder: Path, stack: ExitStack) -> bool:
     """Whether the file system has locks. Lustre and NFS may be mounted without."""
-    if folder.is_file():
-        raise GeopoError(f"The work folder {folder} is a file.")
     stack.callback(_remove_empty, [path for path in (folder, *folder.parents) if not path.exists()])
     while True:
         folder.mkdir(parents=True, exist_ok=True)

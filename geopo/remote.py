@@ -42,6 +42,15 @@ def check_key_name(api_key_env: str) -> None:
         raise GeopoError("api_key_env takes the NAME of an environment variable, not the key.")
 
 
+def is_loopback(url: str) -> bool:
+    """Such a server is reached directly, whatever proxy the environment names."""
+    return urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+
+
+def is_worth_retrying(status: int) -> bool:
+    return status >= 500 or status in (408, 429)
+
+
 @dataclass
 class Server:
     url: str
@@ -95,7 +104,7 @@ class Server:
                     # A refusal may quote part of the key.
                     detail = f"check ${self.api_key_env}" if status in (401, 403) else content
                     self._note(url, f"HTTP {status}: {detail}")
-                    if status < 500 and status not in (408, 429):
+                    if not is_worth_retrying(status):
                         break
                     if (asked := response.headers.get("retry-after", "")).isdecimal():
                         wait = float(asked)
@@ -105,11 +114,10 @@ class Server:
         headers = {"content-type": "application/json"}
         if self._key():
             headers["authorization"] = f"Bearer {self._key()}"
-        is_local = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")  # Needs no proxy.
         limits = httpx.Limits(max_connections=self.concurrency)
         with (
             httpx.Client(
-                headers=headers, timeout=self.timeout, limits=limits, trust_env=not is_local
+                headers=headers, timeout=self.timeout, limits=limits, trust_env=not is_loopback(url)
             ) as client,
             ThreadPoolExecutor(self.concurrency) as threads,
         ):

@@ -29,9 +29,9 @@ def score_run(rewards: Rewards, workdir: str, step: int | None) -> list[Row]:
     steps = folder.read_record()["config"]["steps"]
     for number in rollout_steps(folder) if step is None else [step]:
         saved = load_rollout(workdir, number).rows
-        problems, texts = [r["problem"] for r in saved], [r["completion"] for r in saved]
         if not saved:
             continue
+        problems, texts = [r["problem"] for r in saved], [r["completion"] for r in saved]
         if column := lacking(problems, rewards.required_columns):
             raise GeopoError(f"The reward needs '{column}', which the run's problems lack.")
         scores = rewards.score(

@@ -1,6 +1,7 @@
 """Checks plain config values against the declarations in `settings`."""
 
 import dataclasses
+import json
 import math
 import numbers
 import os
@@ -50,6 +51,11 @@ def build(values: Any, section: Any = Settings, prefix: str = "") -> Any:
         else:
             checked[name] = _check(path, value, KEYS[path].kind, KEYS[path].rule)
     return section(**checked)
+
+
+def as_saved(settings: Settings) -> dict[str, Any]:
+    """The nested values as they are read back from JSON, with lists for tuples."""
+    return json.loads(json.dumps(dataclasses.asdict(settings)))
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

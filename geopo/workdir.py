@@ -1,6 +1,5 @@
 """A run's folder. All of its I/O but the checkpoints' goes through here."""
 
-import dataclasses
 import json
 import math
 import os
@@ -17,9 +16,9 @@ from typing import Any
 from geopo import storage
 from geopo.errors import GeopoError
 from geopo.paths import anchored
-from geopo.schema import KEYS, flatten
+from geopo.schema import KEYS, as_saved, flatten
 from geopo.settings import Settings
-from geopo.storage import reporting
+from geopo.storage import Location, reporting
 
 FORMAT_VERSION = 1
 RECORD, METRICS, CHECKPOINTS = "run.json", "metrics.jsonl", "checkpoints"
@@ -32,11 +31,15 @@ CHECKPOINT = re.compile(r"[0-9]+(\.deleted|\.orbax-checkpoint-tmp.*)?")
 
 
 class Workdir:
-    def __init__(self, path: str | os.PathLike[str]):
+    def __init__(self, path: Location):
         self.path, self.is_local = storage.as_path(path), not storage.is_remote(path)
         self._guards: list[Callable[[], None]] = []
         self._is_batching = False
         self._growing: dict[str, storage.GrowingFile] = {}
+
+    def refuse_file(self) -> None:
+        if self.is_local and os.path.isfile(self.path):
+            raise GeopoError(f"The work folder {self.path} is a file.")
 
     def read_record(self) -> dict[str, Any]:
         """The run's `config`, its schedules' `horizon`, and the `versions` that it ran with."""
@@ -57,13 +60,12 @@ class Workdir:
         record: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "id": uuid.uuid4().hex,
-            "config": json.loads(json.dumps(dataclasses.asdict(settings))),
+            "config": as_saved(settings),
             "directory": os.getcwd(),
             "horizon": settings.steps,
             "versions": [versions],
         }
-        if self.is_local and os.path.isfile(self.path):
-            raise GeopoError(f"The work folder {self.path} is a file.")
+        self.refuse_file()
         # Orbax would read these as a pattern or a URL's end, and save what cannot be restored.
         odd = re.search(r"\[[^/]+\]" if self.is_local else r"[\[*?#]", str(self.path))
         if odd and settings.checkpoint.saves:

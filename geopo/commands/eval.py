@@ -2,8 +2,7 @@
 
 import argparse
 
-from geopo.commands.export import step
-from geopo.commands.shared import CONFIG_HELP, add_host_flags, join_hosts, parse_overrides
+from geopo.commands.shared import CONFIG_HELP, add_host_flags, join_hosts, parse_overrides, step
 from geopo.errors import GeopoError
 
 SHORTHANDS = {
@@ -52,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     settings, _ = resolve(config)
     if arguments.config and arguments.workdir:
         folder = Workdir(arguments.workdir)
-        if (folder.path / RECORD).exists():
+        if RECORD in folder.names():
             folder.record_for(settings, machine={})  # refuses a run of another config
     join_hosts(arguments)
 

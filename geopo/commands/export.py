@@ -3,11 +3,7 @@
 import argparse
 import os
 
-from geopo.commands.shared import add_host_flags, is_distributed, join_hosts
-
-
-def step(text: str) -> int | str:
-    return "best" if text == "best" else int(text)
+from geopo.commands.shared import add_host_flags, is_distributed, join_hosts, step
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,6 +10,11 @@ from geopo.errors import GeopoError
 CONFIG_HELP = "a shipped config's name, or a Python file; override keys as --config.a.b=value"
 
 
+def step(text: str) -> int | str:
+    """argparse names it in a refusal: "invalid step value"."""
+    return "best" if text == "best" else int(text)
+
+
 def parse_overrides(arguments: argparse.Namespace) -> dict[str, Any]:
     from geopo.config import parse_value
 

@@ -114,11 +114,9 @@ class RetrievalServer:
         import httpx
 
         remote.check_url(url)
-        parts = urlsplit(url)
-        self.url = url if parts.path.strip("/") else f"{url.rstrip('/')}/retrieve"
+        self.url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/retrieve"
         self.retries = retries
-        is_local = parts.hostname in ("localhost", "127.0.0.1", "::1")  # Needs no proxy.
-        self.client = httpx.Client(timeout=timeout, trust_env=not is_local)
+        self.client = httpx.Client(timeout=timeout, trust_env=not remote.is_loopback(url))
 
     def search(self, query: str, count: int) -> list[Passage]:
         import httpx
@@ -138,7 +136,7 @@ class RetrievalServer:
                 cause = "the reply is not in Search-R1's format"
             else:
                 cause = f"HTTP {response.status_code}"
-                if response.status_code < 500 and response.status_code not in (408, 429):
+                if not remote.is_worth_retrying(response.status_code):
                     break
         raise GeopoError(f"The retrieval server at {self.url} failed: {cause}.")
 

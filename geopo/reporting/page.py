@@ -12,16 +12,15 @@ from geopo.reporting.comparison import config_cells, final_figures, group_seeds
 from geopo.reporting.graph_picture import GOLDEN_ANGLE, TEMPLATES
 from geopo.reporting.runs import Run, load_runs
 from geopo.reporting.sweep_table import Results, read_results
+from geopo.storage import Location
 from geopo.workdir import Workdir
-
-Path = str | os.PathLike[str]
 
 OPENING = b"<!doctype html><!-- geopo report -->\n"
 # The first seven are Okabe and Ito's, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 
 
-def report(runs: Path | Sequence[Path], output: Path = "report.html") -> epath.Path:
+def report(runs: Location | Sequence[Location], output: Location = "report.html") -> epath.Path:
     """Compares runs, or folders of runs, in one HTML file. Replaces only an earlier report."""
     path = Workdir(output).path
     if not may_replace(path):
@@ -36,7 +35,7 @@ def may_replace(path: epath.Path) -> bool:
     return not path.exists() or _is_report(path)
 
 
-def _sweeps(folders: Sequence[Path]) -> dict[Workdir, Results]:
+def _sweeps(folders: Sequence[Location]) -> dict[Workdir, Results]:
     distinct = {str(folder.path): folder for folder in map(Workdir, folders)}.values()
     return {folder: results for folder in distinct if (results := read_results(folder)).rows}
 

@@ -1,7 +1,6 @@
 """Finds runs, as folders or as a sweep's summaries, and reads what they hold so far."""
 
 import dataclasses
-import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,14 +13,14 @@ from etils import epath
 from geopo import storage
 from geopo.errors import GeopoError
 from geopo.reporting.sweep_files import SUMMARIES, read_summary, summary_names, summary_rows
-from geopo.schema import flatten
+from geopo.schema import as_saved, flatten
 from geopo.settings import Settings
 from geopo.workdir import METRICS, RECORD, Workdir
 
 DEEPEST_RUN = 4  # Folders below the one given, so that a wrong path is not searched for long.
 MOST_RUNS = 1000
 # A key that a later release added counts as having had its default.
-DEFAULTS = flatten(json.loads(json.dumps(dataclasses.asdict(Settings()))))
+DEFAULTS = flatten(as_saved(Settings()))
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class Run:
         return float(values[-count:].mean()) if len(values) else None
 
 
-def load_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+def load_runs(paths: Iterable[storage.Location]) -> list[Run]:
     """Each run at or under these paths, once, named by the part of its path that is its own."""
     found: dict[str, None] = {}
     summarised: set[str] = set()

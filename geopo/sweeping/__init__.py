@@ -1,0 +1,1 @@
+"""Trains many runs from one config. `loop.sweep` is the way in."""

@@ -1,6 +1,5 @@
 """Spells a config's `sweep` section out as checked runs. Needs no JAX."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -13,12 +12,12 @@ from ml_collections import ConfigDict
 
 from geopo.config import OWN, SWEPT, with_overrides
 from geopo.errors import GeopoError, unknown
-from geopo.experiment import resolve
+from geopo.experiment import require_config, resolve
 from geopo.objectives import OBJECTIVES, Objective
 from geopo.reporting.runs import MOST_RUNS, flat_config
 from geopo.reporting.sweep_files import CURVES, ONE_REWARD
 from geopo.reporting.sweep_table import spelt_values
-from geopo.schema import build, flatten
+from geopo.schema import as_saved, build, flatten
 from geopo.settings import Settings, SweepSettings
 from geopo.user_code import names_user_code
 from geopo.workdir import as_json
@@ -41,8 +40,7 @@ class Grid:
     """Each run is the config under `flags`, then its method's overrides, its values and seed."""
 
     def __init__(self, config: ConfigDict, flags: Overrides):
-        if not isinstance(config, ConfigDict):
-            raise GeopoError("The config must be a ConfigDict, such as geopo.load_config gives.")
+        require_config(config)
         self._config = config
         # An objective's parameter goes to the methods that have it, whichever the config names.
         self._parameters = {key: value for key, value in flags.items() if _is_parameter(key)}
@@ -168,8 +166,7 @@ def _refuse_own_axis(path: str, key: str) -> None:
 
 
 def _planned(method: str, values: Overrides, settings: Settings) -> Planned:
-    saved = json.loads(json.dumps(dataclasses.asdict(settings)))
-    config = flat_config({"config": saved, "horizon": settings.steps})
+    config = flat_config({"config": as_saved(settings), "horizon": settings.steps})
     # As they were understood, so that 1 and 1.0 name one folder.
     values = {key: config.get(key, json.loads(as_json(value))) for key, value in values.items()}
     parts = (_safe(part, LONGEST_PART) for part in (method, *spelt_values(values)))
