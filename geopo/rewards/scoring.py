@@ -262,6 +262,11 @@ class Rewards:
         return f"{name} gave no score" if _is_model(name) else f"{name} returned None"
 
 
+def check_reward_name(name: str) -> None:
+    if not (name in BUILT_IN or _is_model(name) or names_user_code(name)):
+        raise unknown("reward", name, [*BUILT_IN, "judge", "model:NAME", "file.py:function"])
+
+
 def _is_model(name: str) -> bool:
     return name == "judge" or (name.startswith("model:") and name != "model:")
 
@@ -269,8 +274,7 @@ def _is_model(name: str) -> bool:
 def _load_function(name: str) -> RewardFunction:
     if names_user_code(name):
         return RewardFunction.from_file(name)
-    if name not in BUILT_IN:
-        raise unknown("reward", name, [*BUILT_IN, "judge", "model:NAME", "file.py:function"])
+    check_reward_name(name)
     return RewardFunction(name, pkgutil.resolve_name(BUILT_IN[name]))
 
 

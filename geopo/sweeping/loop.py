@@ -1,6 +1,5 @@
 """Runs what a sweep's folder still lacks, and writes its table and report."""
 
-import os
 import re
 import sys
 import time
@@ -18,7 +17,9 @@ from geopo.reporting.page import may_replace, report
 from geopo.reporting.runs import Run, folder_run, summarised_run
 from geopo.reporting.sweep_files import PLAN, read_plan, summary_file, write_plan, write_summary
 from geopo.reporting.sweep_table import Results, check_metric, plan_rows, read_results
+from geopo.storage import Location
 from geopo.sweeping.grid import Grid, Planned
+from geopo.sweeping.inputs import check_inputs
 from geopo.sweeping.worker import Worker
 from geopo.workdir import RECORD, Workdir
 
@@ -28,7 +29,7 @@ WAITING_SECONDS = 120  # For another shard that is writing the table.
 
 def sweep(
     config: ConfigDict,
-    workdir: str | os.PathLike[str],
+    workdir: Location,
     *,
     shard: str = "1/1",
     overrides: Mapping[str, Any] | None = None,
@@ -43,6 +44,8 @@ def sweep(
     _check_folder(folder)
     finished = {run.name for run in grid.runs if _is_finished(folder, run, grid.metric)}
     waiting = [run for run in mine if run.name not in finished]
+    for run in waiting:  # a finished run's files may be on another machine
+        check_inputs(run.settings)
     failed: dict[str, str] = {}
 
     def save_plan() -> None:
@@ -94,8 +97,7 @@ def _share(runs: list[Planned], shard: str) -> list[Planned]:
 
 
 def _check_folder(folder: Workdir) -> None:
-    if folder.is_local and os.path.isfile(folder.path):
-        raise GeopoError(f"The work folder {folder.path} is a file.")
+    folder.refuse_file()
     names = folder.names()
     if RECORD in names:
         raise GeopoError(f"{folder.path} holds a single run. Choose another folder for the sweep.")

@@ -37,6 +37,7 @@ NAMED_SETS = {
 }
 SUITES = {"holder_suite": ("aime24", "amc", "math500", "minerva", "olympiad_bench")}
 BUILT_IN = (*TASKS, *NAMED_SETS, *SUITES, *alfworld.BUILT_IN)
+SCHEMES = ("hf", "tfds", "reasoning_gym", "alfworld")
 SPLIT_SUFFIX = re.compile(r"(.+)@([\w\[\]:%+-]+)")
 SHARD_SUFFIX = re.compile(r"-\d+-of-\d+.*")
 
@@ -73,6 +74,13 @@ def load_problems(source: str, data: DataSettings, *, split: str, required: Requ
     """
     keep = data.filter if split == "train" else {}
     return mix(list(_load_sets(source, data, split, required, keep).values()))
+
+
+def check_source(source: str) -> None:
+    """Refuses a missing path or an unknown name. Reads and downloads nothing."""
+    name, _ = _cut_split(source)
+    if name not in BUILT_IN and name.partition(":")[0] not in SCHEMES:
+        _existing(name)
 
 
 def is_downloaded(source: str) -> bool:
@@ -163,13 +171,18 @@ def _read(path: epath.Path, split: str, required: Required) -> Table:
     return table
 
 
+def _existing(source: str) -> epath.Path:
+    path = epath.Path(source).expanduser()
+    if source and path.exists():
+        return path
+    if "/" in source or "." in source:
+        raise GeopoError(f"There is no file or folder {source}.")
+    raise unknown("data source", source, BUILT_IN)
+
+
 def _find_files(source: str, split: str, named_split: bool) -> dict[str, list[epath.Path]]:
     """The files of each set at a path: one set, a folder of splits, or a folder of sets."""
-    path = epath.Path(source).expanduser()
-    if not source or not path.exists():
-        if "/" in source or "." in source:
-            raise GeopoError(f"There is no file or folder {source}.")
-        raise unknown("data source", source, BUILT_IN)
+    path = _existing(source)
     if _is_one_set(path):
         return {path.name if path.is_dir() else path.stem: [path]}
     members: dict[str, list[epath.Path]] = {}

@@ -59,7 +59,37 @@ def test_one_seed_claims_nothing_and_like_is_compared_with_like(tmp_path, traini
 
 
 def test_a_users_own_reward_ranks_its_runs(tmp_path):
-    assert geopo.sweep(tiny("reward.name=mine.py:f"), tmp_path).metric == "eval/digits/reward"
+    (file := tmp_path / "mine.py").write_text("raise RuntimeError('only a run may load this')")
+    config = tiny(f"reward.name={file}:f")
+    assert geopo.sweep(config, tmp_path).metric == "eval/digits/reward"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("sweep.settings.data.train=digits,gone.jsonl@train", "no file or folder gone.jsonl"),
+        ("sweep.settings.data.eval=digits,digit", "Did you mean 'digits'"),
+        ("prompt.shots=1 prompt.shots_from=gone.csv", "no file or folder gone.csv"),
+        ("sweep.settings.reward.name=math,gone.py:f", "no file gone.py"),
+        ("reward.watch=exac", "Did you mean 'exact'"),
+        ("eval.sets.digits.reward=gone.py:f", "no file gone.py"),
+        ("environment.name=gone.py:Game", "no file gone.py"),
+        ("reward.name=code code.runner=gone.py:run", "no file gone.py"),
+    ],
+)
+def test_a_missing_input_is_refused_before_any_run(tmp_path, training, change, message):
+    with pytest.raises(GeopoError, match=message):
+        geopo.sweep(tiny(change), tmp_path / "w")
+    assert not training.started and not (tmp_path / "w").exists()
+
+
+def test_only_the_files_that_will_be_read_must_exist(tmp_path, training):
+    (file := tmp_path / "rows.jsonl").touch()
+    sources = f"{file},hf:some/set@train,gsm8k,steps@validation"
+    config = tiny(f"data.train={sources} data.eval=gone.jsonl eval.every=0")
+    geopo.sweep(config, tmp_path / "w")
+    file.unlink()
+    assert geopo.sweep(config, tmp_path / "w").best and len(training.started) == 1
 
 
 def test_a_misspelt_metric_costs_one_run_which_is_kept(tmp_path, training):

@@ -139,10 +139,11 @@ def test_a_bad_sweep_is_refused_whole(flags, message):
         grid(flags)
 
 
-def test_a_refusal_needs_no_jax_and_leaves_no_folder(tmp_path):
+@pytest.mark.parametrize("flag", ["sweep.methods=grpo,no", "reward.name=gone.py:f"])
+def test_a_refusal_needs_no_jax_and_leaves_no_folder(tmp_path, flag):
     code = (
         "import sys; from geopo.cli import main\n"
-        "try: main(['sweep', '--config=tiny', '--workdir=w', '--config.sweep.methods=grpo,no'])\n"
+        f"try: main(['sweep', '--config=tiny', '--workdir=w', '--config.{flag}'])\n"
         "except SystemExit as end: assert end.code == 1\n"
         "assert not {'jax', 'transformers'} & set(sys.modules)"
     )
