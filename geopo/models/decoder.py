@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
@@ -20,6 +21,8 @@ from geopo.models.rope import Rotation, rotate
 Params = dict[str, Any]
 # Takes queries, keys and values; returns their mixture and whatever it keeps, such as a cache.
 Attend = Callable[[jax.Array, jax.Array, jax.Array], tuple[jax.Array, Any]]
+# Matrices with the same input. A layer may hold them side by side, as one, under these names.
+JOINED = {"qkv": ("q", "k", "v"), "gate_up": ("gate", "up")}
 
 
 class Places(NamedTuple):
@@ -66,26 +69,30 @@ class Layer(nn.Module):
         def dense(name: str, width: int, bias: bool, inputs: jax.Array) -> jax.Array:
             return checkpoint_name(Dense(width, bias, name=name)(inputs), "matmul")
 
-        def heads(name: str, count: int, inputs: jax.Array) -> jax.Array:
-            y = dense(name, count * shape.head_size, shape.qkv_bias, inputs)
-            y = y.reshape(*y.shape[:-1], count, shape.head_size)
+        def siblings(name: str, widths: list[int], bias: bool, inputs: jax.Array) -> Any:
+            if self.has_variable("params", name):
+                joined = dense(name, sum(widths), bias, inputs)
+                return jnp.split(joined, np.cumsum(widths[:-1]), axis=-1)
+            return [dense(*one, bias, inputs) for one in zip(JOINED[name], widths, strict=True)]
+
+        def heads(name: str, y: jax.Array) -> jax.Array:
+            y = y.reshape(*y.shape[:-1], -1, shape.head_size)
             if name != "v":
                 y = rotate(decoder.norm(f"{name}_norm")(y) if shape.qk_norm else y, rotation)
             if name != "q":
-                y = jnp.repeat(y, decoder.kv_heads // count, axis=-2)
+                y = jnp.repeat(y, decoder.kv_heads // shape.kv_heads, axis=-2)
             return decoder.constrain(y, sharding.HEADS)
 
         h = decoder.norm("attention_norm")(x)
-        mixed, kept = attend(
-            heads("q", shape.heads, h), heads("k", shape.kv_heads, h), heads("v", shape.kv_heads, h)
-        )
+        widths = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        mixed, kept = attend(*map(heads, "qkv", siblings("qkv", widths, shape.qkv_bias, h)))
         mixed = dense("o", shape.width, shape.output_bias, mixed.reshape(*x.shape[:-1], -1))
         # Or a GPU would add inside the product only when scoring, and ratios would not start at 1.
         x += jax.lax.optimization_barrier(mixed)
         x = decoder.constrain(x, sharding.RESIDUAL)
 
         h = decoder.norm("mlp_norm")(x)
-        gate, up = (dense(name, shape.mlp_width, shape.mlp_bias, h) for name in ("gate", "up"))
+        gate, up = siblings("gate_up", [shape.mlp_width] * 2, shape.mlp_bias, h)
         h = decoder.constrain(nn.silu(gate) * up, sharding.FEATURES)
         x += dense("down", shape.width, shape.mlp_bias, h)
         return decoder.constrain(x, sharding.RESIDUAL), kept

@@ -3,11 +3,13 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
+from jax.scipy.linalg import block_diag
 from jax.sharding import Mesh
 
 from geopo import sharding
-from geopo.models.decoder import Decoder, Params
+from geopo.models.decoder import JOINED, Decoder, Params
 from geopo.models.weights import layer_views
 
 
@@ -45,4 +47,28 @@ def _convert(decoder: Decoder, params: Params) -> Params:
         jax.tree.map(lambda stack, i=i: stack[i], params["layers"])
         for i in range(decoder.architecture.layers)
     ]
+    if decoder.mesh.shape["tensor"] == 1:
+        layers = [_joined(layer) for layer in layers]
     return params | {"layers": layers}
+
+
+def _joined(layer: Params) -> Params:
+    """With few rows, a narrow product takes about as long as a wide one."""
+    layer = dict(layer)
+    for name, members in JOINED.items():
+        parts = [layer.pop(member) for member in members]
+        if any("lora_a" in part for part in parts):
+            parts = [_no_adapter(part["kernel"]) | part for part in parts]
+        layer[name] = {
+            key: (block_diag if key == "lora_b" else _beside)(*(part[key] for part in parts))
+            for key in parts[0]
+        }
+    return layer
+
+
+def _no_adapter(kernel: jax.Array) -> Params:
+    return {"lora_a": kernel[:, :0], "lora_b": kernel[:0]}
+
+
+def _beside(*arrays: jax.Array) -> jax.Array:
+    return jnp.concatenate(arrays, axis=-1)

@@ -23,6 +23,7 @@ from geopo.models.decoder import Dense
 from geopo.models.export import write_adapter
 from geopo.models.lora import Base, new_adapters
 from geopo.models.weights import hub_name
+from geopo.rollout.layout import converter
 from geopo.training import update
 from geopo.training.bases import device_checksums
 from geopo.training.gradient import fused_add_gradient
@@ -164,3 +165,22 @@ def test_the_update_computes_no_gradient_of_the_base(monkeypatch):
         products = re.findall(r"= f32\[(\d+),(\d+)\]\S* dot\(", programs[-1])
         found.append({max(map(int, size)) for size in products if "64" in size} & {149, 1031})
     assert found == [{149, 1031}, set()]
+
+
+@pytest.mark.parametrize("targets", [("q", "k", "v", "gate", "up"), ("q", "v", "up"), ("o",)])
+def test_joined_matrices_give_the_layer_that_separate_ones_do(targets):
+    overrides = {"model_type": "qwen3", "attention_bias": True, "head_dim": 16}
+    settings, _, policy, params = small_setup(
+        model__overrides=overrides, lora__rank=4, lora__targets=targets
+    )
+    decoder = policy.decoder
+    adapters = new_adapters(decoder, settings.lora, 0)
+    params = perturbed(Base(params, settings.lora).adapted(adapters), 0, 0.1)
+    joined = converter(params, decoder.mesh, decoder)(decoder, params)["layers"][1]
+    assert {"qkv", "gate_up"} <= joined.keys() and not {"q", "up"} & joined.keys()
+
+    x = params["embedding"][TOKENS]
+    places = decoder.places(np.arange(TOKENS.size)[None], np.full(TOKENS.shape, TOKENS.size))
+    run = jax.jit(decoder.packed_layer)
+    wanted = run(jax.tree.map(lambda stack: stack[1], params["layers"]), x, places)
+    np.testing.assert_allclose(run(joined, x, places), wanted, rtol=1e-4, atol=1e-4)
