@@ -12,13 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
+from jax.experimental import pallas as pl
 
 from geopo.attention import common_gpu as gpu
 from geopo.attention.common_gpu import TILE
 from geopo.attention.kernels import live_tiles
 from geopo.attention.softmax import RunningSoftmax
-
-AHEAD = 2
 
 
 def serves(tokens: int) -> bool:
@@ -72,7 +71,6 @@ class _Program:
 
     window: int | None
     tile: jax.Array
-    head: jax.Array
     met: Any
     count: jax.Array
     q: Any
@@ -87,7 +85,8 @@ class _Program:
         def step(n: jax.Array, *rest: Any) -> Any:
             return body(self.met[n], *rest)
 
-        return gpu.walk(step, arrays, lambda n: self.met[n], self.count, carry, AHEAD)
+        ahead = 2 if gpu.is_hopper() else 1  # some others have only 99 KiB of shared memory
+        return gpu.walk(step, arrays, lambda n: self.met[n], self.count, carry, ahead)
 
     def visible(self, i: jax.Array, j: jax.Array, key_axis: int = 1) -> jax.Array:
         """The mask of query tile i and key tile j."""
@@ -100,18 +99,40 @@ class _Program:
 
 
 def _launch(kernel: Callable, window: int | None, live: Any, inputs: Any, outputs: Any) -> Any:
-    """A program for each head and each row of `live`, whose true columns it meets."""
+    """A program for each head and each row of `live`, whose true columns it meets.
+
+    Of [tokens, heads, size] and [heads, tokens] arrays, the kernel gets its own head's part.
+    """
+    (_, heads, size), kv_heads = inputs[0].shape, inputs[1].shape[1]
 
     @wraps(kernel)
     def program(place: Any, order: Any, met: Any, counts: Any, *refs: Any) -> None:
-        (q, k, v, positions, ends, *others), (tile, head) = refs, (order[place[0]], place[1])
-        kv_head = jax.lax.div(head, q.shape[1] // k.shape[1])
-        own = q.at[:, head], k.at[:, kv_head], v.at[:, kv_head], positions, ends
-        kernel(_Program(window, tile, head, met.at[tile], counts[tile], *own), *others)
+        tile, head = order[place[0]], place[1]
+
+        def own(ref: Any, array: Any) -> Any:
+            if array.ndim < 3:
+                return ref if array.ndim == 1 else ref.at[head]
+            index = head if array.shape[1] == heads else jax.lax.div(head, heads // kv_heads)
+            return ref.at[:, pl.ds(index * size, size)]
+
+        parts = [own(*pair) for pair in zip(refs, [*inputs, *outputs], strict=True)]
+        kernel(_Program(window, tile, met.at[tile], counts[tile], *parts[:5]), *parts[5:])
+
+    # Before Hopper, a copy to shared memory cannot skip a middle axis.
+    def flat(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if len(shape) < 3 else (shape[0], shape[1] * size)
 
     counts = live.sum(1)
-    lists = jnp.argsort(-counts), jnp.argsort(~live, axis=1), counts  # the longest walks go first
-    return gpu.launch(program, (len(live), inputs[0].shape[1]), outputs, *lists, *inputs)
+    results = gpu.launch(
+        program,
+        (len(live), heads),
+        [jax.ShapeDtypeStruct(flat(x.shape), x.dtype) for x in outputs],
+        jnp.argsort(-counts),  # the longest walks go first
+        jnp.argsort(~live, axis=1),
+        counts,
+        *(x.reshape(flat(x.shape)) for x in inputs),
+    )
+    return [result.reshape(x.shape) for result, x in zip(results, outputs, strict=True)]
 
 
 def tree_output_kernel(own: _Program, out: Any, log_total: Any) -> None:
@@ -121,23 +142,23 @@ def tree_output_kernel(own: _Program, out: Any, log_total: Any) -> None:
             return softmax.add(gpu.scores_where(own.visible(own.tile, j), q, k), v, gpu.product)
 
         softmax = own.walk(add, (own.k, own.v), gpu.empty_softmax(q.shape[1]))
-        gpu.store(out.at[:, own.head], own.tile, softmax.output())
-        gpu.store(log_total.at[own.head], own.tile, softmax.log_total())
+        gpu.store(out, own.tile, softmax.output())
+        gpu.store(log_total, own.tile, softmax.log_total())
 
 
 def tree_query_gradient_kernel(
     own: _Program, d_out: Any, log_total: Any, expected: Any, d_q: Any
 ) -> None:
-    @gpu.holding([own.q, d_out.at[:, own.head]], own.tile)
+    @gpu.holding([own.q, d_out], own.tile)
     def _(q: Any, d_mixture: Any) -> None:
-        shift, mean = (gpu.spread(x.at[own.head], own.tile, 0) for x in (log_total, expected))
+        shift, mean = (gpu.spread(x, own.tile, 0) for x in (log_total, expected))
 
         def add(j: jax.Array, k: Any, v: Any, total: jax.Array) -> jax.Array:
             weights = jnp.exp(gpu.scores_where(own.visible(own.tile, j), q, k) - shift)
             return gpu.product(weights * (gpu.dots(d_mixture, v) - mean), k, total)
 
         total = own.walk(add, (own.k, own.v), gpu.zeros(q.shape))
-        gpu.store(d_q.at[:, own.head], own.tile, total * q.shape[1] ** -0.5)
+        gpu.store(d_q, own.tile, total * q.shape[1] ** -0.5)
 
 
 def tree_key_gradient_kernel(
@@ -147,11 +168,11 @@ def tree_key_gradient_kernel(
     def _(k: Any, v: Any) -> None:
         def add(i: jax.Array, q: Any, d_mixture: Any, totals: Any) -> Any:
             # Keys run down the rows here, which spares transposing the weights in registers.
-            shift, mean = (gpu.spread(x.at[own.head], i, 1) for x in (log_total, expected))
+            shift, mean = (gpu.spread(x, i, 1) for x in (log_total, expected))
             weights = jnp.exp(gpu.scores_where(own.visible(i, own.tile, key_axis=0), k, q) - shift)
             d_scores = weights * (gpu.dots(v, d_mixture) - mean)
             return gpu.product(d_scores, q, totals[0]), gpu.product(weights, d_mixture, totals[1])
 
-        totals = own.walk(add, (own.q, d_out.at[:, own.head]), (gpu.zeros(k.shape),) * 2)
-        gpu.store(d_k.at[:, own.head], own.tile, totals[0] * k.shape[1] ** -0.5)
-        gpu.store(d_v.at[:, own.head], own.tile, totals[1])
+        totals = own.walk(add, (own.q, d_out), (gpu.zeros(k.shape),) * 2)
+        gpu.store(d_k, own.tile, totals[0] * k.shape[1] ** -0.5)
+        gpu.store(d_v, own.tile, totals[1])

@@ -71,6 +71,8 @@ def largest_error(shape: Shape, window: int | None, dtype: Any) -> float:
     mesh, rng = sharding.replica_mesh(jax.local_devices()[:1], 1), np.random.default_rng(0)
     platform = sharding.platform(mesh)
     tree = _Tree.across(TILE[platform], BLOCK[platform])
+    tile = QUERY_TILES[platform][0]
+    picked = np.arange(len(tree.ends)).reshape(4, -1)[:, :tile].ravel()
 
     @jax.jit
     def run(q: Any, k: Any, v: Any, d_out: Any, indices: Any, tables: Any) -> jax.Array:
@@ -78,12 +80,17 @@ def largest_error(shape: Shape, window: int | None, dtype: Any) -> float:
         shared: Any = {"positions": positions, "window": window, "mesh": mesh}
         out, pull_back = jax.vjp(partial(tree_attention, ends=ends, **shared), q, k, v)
         pool = (jnp.zeros((1, kv_heads, tree.pool_slots, size), dtype),) * 2
-        paged = [paged_attention(q, k, v, pool, slots=slots, table=t, **shared)[0] for t in tables]
-        ours = *paged, out, *pull_back(d_out)
+        paged = [paged_attention(q, k, v, pool, slots=slots, table=t, **shared) for t in tables]
+        # As few tiles as in decoding, which a GPU shares out among programs of which some are idle.
+        few = jax.tree.map(lambda x: x[:, picked], (q, k, v, positions, slots))
+        table = jax.tree.map(lambda x: x[:, picked[::tile] // tile], tables[0])
+        decoded, _ = paged_attention(*few[:3], paged[0][1], *few[3:], table, window, mesh)
+        ours = decoded, *(mixed for mixed, _ in paged), out, *pull_back(d_out)
 
         *wide, d_wide = (x[0].astype(jnp.float32) for x in (q, k, v, d_out))
         out, pull_back = jax.vjp(partial(_dense, positions[0], ends[0], window), *wide)
-        pairs = zip(ours, (*[out] * (len(paged) + 1), *pull_back(d_wide)), strict=True)
+        wanted = out[picked], *[out] * (len(paged) + 1), *pull_back(d_wide)
+        pairs = zip(ours, wanted, strict=True)
         return jnp.stack([jnp.linalg.norm(a[0] - b) / jnp.linalg.norm(b) for a, b in pairs])
 
     arrays = (

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 from attention_support import check_paged, check_tree, check_whole_path
 from jax._src import effects
+from jax.experimental.mosaic import gpu as mosaic
 from jax.experimental.pallas import mosaic_gpu
 
 from geopo.attention import common_gpu, paged_gpu, tree_gpu
@@ -48,9 +49,17 @@ def test_a_rollout_and_its_gradient_go_through_the_kernels(runnable, monkeypatch
     check_whole_path(monkeypatch, "gpu")
 
 
-@pytest.mark.parametrize(("is_hopper", "window"), [(True, None), (False, 100)])
-def test_kernels_lower_for_cuda(monkeypatch, is_hopper, window):
-    monkeypatch.setattr(common_gpu, "is_hopper", lambda: is_hopper)
+@pytest.mark.parametrize(
+    ("architecture", "shared_kib", "window"),
+    [
+        ((9, 0), 227, None),
+        ((8, 6), 99, 100),
+        pytest.param((12, 0), 99, None, marks=pytest.mark.slow),
+    ],
+)
+def test_kernels_lower_for_cuda(monkeypatch, architecture, shared_kib, window):
+    monkeypatch.setattr(common_gpu, "is_hopper", lambda: architecture == (9, 0))
+    monkeypatch.setattr(mosaic.utils, "_infer_arch", lambda: architecture)
 
     def array(*shape, dtype=jnp.bfloat16):
         return jax.ShapeDtypeStruct(shape, dtype)
@@ -64,7 +73,6 @@ def test_kernels_lower_for_cuda(monkeypatch, is_hopper, window):
 
     q, kv, pool = array(256, 12, 128), array(256, 2, 128), array(2, 4096, 128)
     positions, table = array(256, dtype=jnp.int32), Table(*[array(32, 64, dtype=jnp.int32)] * 5)
-    h100 = jax.sharding.AbstractDevice("NVIDIA H100 80GB HBM3", None, "cuda")
-    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=h100)):
+    with mosaic.core.artificial_shared_memory_limit(shared_kib * 1024):
         traced = jax.jit(all_kernels).trace(q, kv, kv, pool, positions, table)
         assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == 4

@@ -83,7 +83,8 @@ def test_hosts_meet_only_when_asked_and_one_failure_counts_for_all(other, monkey
         ("tpu", "TPU v5 lite", 64, "tpu"),
         ("tpu", "TPU v6 lite", 96, None),
         ("tpu", "TPU v3", 128, None),
-        ("gpu", "NVIDIA H100", 32, "gpu"),
+        ("gpu", "NVIDIA H100", 64, "gpu"),
+        ("gpu", "NVIDIA H100", 32, None),
         ("cpu", "cpu", 128, None),
     ],
 )
