@@ -46,12 +46,16 @@ def load_object(reference: str) -> Any:
     return members[name]
 
 
+def module_name(path: Path) -> str:
+    return f"{__name__}.{quote(bytes(path)).replace('.', '%2E')}"
+
+
 def load_file(file: str) -> ModuleType:
     """Runs a Python file as a module that can import the files beside it."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise GeopoError(f"There is no file {file}.")
-    name = f"{__name__}.{quote(bytes(path)).replace('.', '%2E')}"
+    name = module_name(path)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from geopo.errors import GeopoError
-from geopo.user_code import describe, load_object, parameters_of
+from geopo.user_code import describe, load_object, module_name, parameters_of
 
 # What a function is given beside the problems' columns.
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -21,6 +21,7 @@ GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metri
 class RewardFunction:
     def __init__(self, name: str, function: Callable[..., Any], file: Path | None = None):
         self.name, self._function, self._file = name, function, file
+        self._module = sys.modules.get(module_name(file)) if file else None
         parameters = parameters_of(function).values()
         named = [p for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
         self._named = {p.name for p in named}
@@ -47,6 +48,8 @@ class RewardFunction:
         count = len(arguments["completions"])
         if not count:
             return np.empty(0)
+        if self._module:  # Pickle looks there, and another reward may have loaded the file since.
+            sys.modules[self._module.__name__] = self._module
         arguments = {column: [None] * count for column in self.columns} | arguments
         if not self._takes_all:
             arguments = {name: value for name, value in arguments.items() if name in self._named}

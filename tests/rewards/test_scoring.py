@@ -68,7 +68,8 @@ def f(completions):
     with ProcessPoolExecutor(1) as pool:
         return list(pool.map(size, completions))
 """)
-    assert_array_equal(rewards(name).score(PROBLEMS, ["2", "44"]).total, [1, 2])
+    first, _loaded_again = rewards(name), rewards(name)
+    assert_array_equal(first.score(PROBLEMS, ["2", "44"]).total, [1, 2])
 
 
 def test_exact():
