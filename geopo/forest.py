@@ -131,7 +131,7 @@ class Forest:
         lengths = [sum(len(self.nodes[i].tokens) for i in unit.nodes) for unit in self.units]
         return np.array(lengths, np.int32)
 
-    def extend(self, other: "Forest") -> int:
+    def extend(self, other: Forest) -> int:
         """Takes in another forest's nodes and units. Returns what was added to its node numbers."""
         shift = len(self.nodes)
         self.nodes += [replace(n, path=tuple(i + shift for i in n.path)) for n in other.nodes]

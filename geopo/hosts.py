@@ -13,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import jax
 import numpy as np
@@ -24,8 +24,6 @@ from geopo import interrupts
 from geopo.errors import GeopoError, first_line
 from geopo.interrupts import Stopped
 from geopo.ladder import rung
-
-T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 60  # Once a host has been silent for this long, JAX aborts the others.
 GRACE_SECONDS = 30  # After a failure, a host that is stuck for this long is ended by force.
@@ -78,24 +76,24 @@ def say(message: str) -> None:
         print(f"geopo: {message}", file=sys.stderr, flush=True)
 
 
-def on_first_host(work: Callable[..., T], *arguments: Any) -> Any:
+def on_first_host[T](work: Callable[..., T], *arguments: Any) -> Any:
     """Every host gets the result, or the error."""
     return gather(lambda: work(*arguments) if is_first() else None)[0]
 
 
-def my_share(items: Sequence[T]) -> Sequence[T]:
+def my_share[T](items: Sequence[T]) -> Sequence[T]:
     """This host's run of the items. `gather` puts results back in the same order."""
     index, count = jax.process_index(), jax.process_count()
     return items[len(items) * index // count : len(items) * (index + 1) // count]
 
 
-def from_first(arrays: T) -> T:
+def from_first[T](arrays: T) -> T:
     """The first host's arrays, in NumPy, on every host."""
     arrays = jax.device_get(arrays)
     return arrays if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(arrays)
 
 
-def gather(work: Callable[[], T]) -> list[T]:
+def gather[T](work: Callable[[], T]) -> list[T]:
     """Does `work` on every host. All get every result, or all raise if any failed or stopped."""
     with interrupts.held():
         try:

@@ -72,7 +72,7 @@ def _remove_empty(folders: list[Path]) -> None:
 
 class InUse(GeopoError):
     @classmethod
-    def by(cls, folder: Any, holder: str) -> "InUse":
+    def by(cls, folder: Any, holder: str) -> InUse:
         return cls(f"{folder} is in use by {holder}. Stop it, or choose another folder.")
 
 

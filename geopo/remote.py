@@ -97,7 +97,7 @@ class Server:
                         return value
                 except (httpx.HTTPError, TimeoutError) as error:
                     self._note(url, f"{type(error).__name__}: {error}")
-                except (ValueError, LookupError, TypeError):
+                except ValueError, LookupError, TypeError:
                     self._note(url, "the reply is not in OpenAI's format")
                 else:
                     status = response.status_code

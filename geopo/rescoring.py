@@ -74,7 +74,7 @@ def is_scored_file(path: epath.Path) -> bool:
         with path.open("rb") as file:
             first = json.loads(file.readline())
         return {"completion", "extracted", "reward", "rewards"} <= first.keys()
-    except (OSError, ValueError, AttributeError):
+    except OSError, ValueError, AttributeError:
         return False
 
 
@@ -113,7 +113,7 @@ def _rows(problems: Sequence[Problem], texts: Sequence[str], scores: Scores) -> 
 def _number(cell: Any) -> float:
     try:
         return math.nan if cell in (None, "") else float(cell)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         raise GeopoError(f"The column 'reward' must hold numbers, not {cell!r:.40}.") from None
 
 

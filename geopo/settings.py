@@ -373,7 +373,7 @@ class EvalSettings:
         for name in self.sets:
             self.for_set(name)
 
-    def for_set(self, name: str) -> "EvalSettings":
+    def for_set(self, name: str) -> EvalSettings:
         from geopo.schema import build
 
         own = self.sets.get(name, {})

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
+from annotationlib import Format
 from collections.abc import Callable, Mapping
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -73,11 +74,7 @@ def load_file(file: str) -> ModuleType:
 
 def parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     """Its annotations may name what is imported only under `TYPE_CHECKING`."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(function, annotation_format=Format.STRING).parameters
-    return inspect.signature(function).parameters
+    return inspect.signature(function, annotation_format=Format.STRING).parameters
 
 
 def describe(error: BaseException, file: str | None) -> str:

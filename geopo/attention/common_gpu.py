@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax import pallas as pl
+from jax.pallas import mosaic_gpu as plgpu
 
 from geopo.attention.softmax import HIDDEN, RunningSoftmax
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu
+from jax import pallas as pl
+from jax.pallas import tpu
 
 from geopo.attention.softmax import HIDDEN, matmul
 
@@ -25,7 +25,7 @@ class Steps(NamedTuple):
     column: Any
 
     @classmethod
-    def of(cls, live: jax.Array, most: int) -> tuple["Steps", jax.Array]:
+    def of(cls, live: jax.Array, most: int) -> tuple[Steps, jax.Array]:
         """Also gives their number. Every row needs one, or its output would not be written."""
         cells = jnp.argsort(~live.ravel(), stable=True)[:most].astype(jnp.int32)
         return cls(*jnp.divmod(cells, live.shape[1])), live.sum(dtype=jnp.int32)
@@ -47,7 +47,7 @@ class ScratchSoftmax(NamedTuple):
     mixture: Any
 
     @classmethod
-    def space(cls, rows: int, size: int) -> "ScratchSoftmax":
+    def space(cls, rows: int, size: int) -> ScratchSoftmax:
         return cls(*(tpu.VMEM((rows, width), jnp.float32) for width in (LANES, LANES, size)))
 
     def start(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+from jax import pallas as pl
 
 from geopo.attention.common_tpu import LANES, ScratchSoftmax, Steps, launch, widened
 from geopo.attention.softmax import from_tiles, masked_scores, to_tiles

@@ -40,11 +40,11 @@ class RunningSoftmax(NamedTuple):
     mixture: jax.Array
 
     @classmethod
-    def start(cls, q: jax.Array) -> "RunningSoftmax":
+    def start(cls, q: jax.Array) -> RunningSoftmax:
         zeros = jnp.zeros(q.shape[:-1], jnp.float32)
         return cls(zeros + HIDDEN, zeros, jnp.zeros(q.shape, jnp.float32))
 
-    def add(self, scores: jax.Array, v: jax.Array, mix: Callable = _mix) -> "RunningSoftmax":
+    def add(self, scores: jax.Array, v: jax.Array, mix: Callable = _mix) -> RunningSoftmax:
         peak = jnp.maximum(self.peak, scores.max(-1))
         weights, decay = jnp.exp(scores - by_row(peak, scores)), jnp.exp(self.peak - peak)
         total = decay * self.total + weights.sum(-1)

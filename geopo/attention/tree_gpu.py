@@ -11,8 +11,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import pallas as pl
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import pallas as pl
 
 from geopo.attention import common_gpu as gpu
 from geopo.attention.common_gpu import TILE

@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import pallas as pl
 from jax.ad_checkpoint import checkpoint_name
-from jax.experimental import pallas as pl
-from jax.experimental.pallas import tpu
+from jax.pallas import tpu
 
 from geopo.attention.common_tpu import LANES, ScratchSoftmax, Steps, launch
 from geopo.attention.kernels import live_tiles

@@ -127,7 +127,7 @@ class _Tree(NamedTuple):
     block: int
 
     @classmethod
-    def across(cls, tile: int, block: int) -> "_Tree":
+    def across(cls, tile: int, block: int) -> _Tree:
         """Segments end inside tiles and blocks, and the last tile sees nothing of the second."""
         tokens, prompt, reply = 4 * tile, tile * 3 // 4 - 3, tile * 3 // 2 + 1
         lengths = prompt, reply, tokens - prompt - reply

@@ -78,7 +78,7 @@ class AlfWorld(Environment):
         hidden = ("help",) if self.think else ("help", *LOOKING)
         return [command for command in self.world.commands if not command.startswith(hidden)]
 
-    def copy(self) -> "AlfWorld":
+    def copy(self) -> AlfWorld:
         return copy.copy(self)  # Nothing that it holds is changed in place.
 
     def expert(self) -> str:

@@ -43,7 +43,7 @@ class World:
         text = " ".join(sorted(fact for fact in facts if not fact.startswith(NOT_OF_THE_WORLD)))
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
-    def after(self, command: str) -> "World":
+    def after(self, command: str) -> World:
         self._restore()
         engine = copy.copy(self.engine)
         facts = engine._pddl_state = copy.copy(engine._pddl_state)

@@ -81,7 +81,7 @@ class Worker:
                     raise reply
                 if reply is not STILL_WORKING:
                     return reply
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise Lost(f"died with status {self.kill(patience=1)}") from None
         self.kill()
         raise Lost(f"gave no reply in {seconds:g} seconds (environment.timeout)")

@@ -132,7 +132,7 @@ class RetrievalServer:
                     return [corpora.from_contents(hit["document"]["contents"]) for hit in hits]
             except httpx.HTTPError as error:
                 cause = f"{type(error).__name__}: {first_line(error)}"
-            except (ValueError, LookupError, TypeError, AttributeError):
+            except ValueError, LookupError, TypeError, AttributeError:
                 cause = "the reply is not in Search-R1's format"
             else:
                 cause = f"HTTP {response.status_code}"

@@ -99,7 +99,7 @@ class Search(Environment):
         observation = "" if over else self._search(match[2].strip()) if match else MALFORMED
         return observation, 0.0, over, False, self._info() | {"malformed": not match}
 
-    def copy(self) -> "Search":
+    def copy(self) -> Search:
         return copy.copy(self)  # Nothing that it holds is changed in place.
 
     def expert(self) -> str:

@@ -40,7 +40,7 @@ class GraphRecord:
         prompt: str,
         texts: Sequence[str],
         token_counts: Sequence[int],
-    ) -> "GraphRecord":
+    ) -> GraphRecord:
         """`texts` and `token_counts` hold each node's own segment, with "" and 0 for the root."""
         size = len(graph.parents)
         if not len(texts) == len(token_counts) == size:
@@ -67,7 +67,7 @@ class GraphRecord:
         return json.dumps({"version": FORMAT_VERSION, **asdict(self)}, allow_nan=False)
 
     @classmethod
-    def from_json(cls, text: str) -> "GraphRecord":
+    def from_json(cls, text: str) -> GraphRecord:
         try:
             saved = json.loads(text)
             if saved["version"] == FORMAT_VERSION:

@@ -43,7 +43,7 @@ class Architecture:
         return self.layers * self.layer_parameters + (2 - self.tied) * self.vocabulary * self.width
 
     @classmethod
-    def from_config(cls, config: Any) -> "Architecture":
+    def from_config(cls, config: Any) -> Architecture:
         """From a transformers config, as `build_config` returns it."""
         if config.hidden_act != "silu":
             raise GeopoError(f"The activation '{config.hidden_act}' is not supported, only silu.")

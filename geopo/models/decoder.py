@@ -60,7 +60,7 @@ class Norm(nn.RMSNorm):
 
 
 class Layer(nn.Module):
-    decoder: "Decoder"
+    decoder: "Decoder"  # noqa: UP037  Flax evaluates it at once.
 
     @nn.compact
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, Any]:
@@ -85,7 +85,8 @@ class Layer(nn.Module):
 
         h = decoder.norm("attention_norm")(x)
         widths = [n * shape.head_size for n in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        mixed, kept = attend(*map(heads, "qkv", siblings("qkv", widths, shape.qkv_bias, h)))
+        q, k, v = siblings("qkv", widths, shape.qkv_bias, h)
+        mixed, kept = attend(heads("q", q), heads("k", k), heads("v", v))
         mixed = dense("o", shape.width, shape.output_bias, mixed.reshape(*x.shape[:-1], -1))
         # Or a GPU would add inside the product only when scoring, and ratios would not start at 1.
         x += jax.lax.optimization_barrier(mixed)
@@ -111,7 +112,7 @@ class Decoder:
     dtype: Any = jnp.float32
 
     @classmethod
-    def on_one_device(cls, architecture: Architecture) -> "Decoder":
+    def on_one_device(cls, architecture: Architecture) -> Decoder:
         return cls(architecture, sharding.replica_mesh(jax.local_devices()[:1], 1))
 
     @property

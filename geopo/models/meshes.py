@@ -95,7 +95,7 @@ def _along_torus(devices: list[Any], shape: Shape, together: int) -> list[Any]:
     inside = len(devices) // (fsdp * tensor), fsdp, tensor
     try:
         grid = mesh_utils.create_device_mesh(inside, devices, allow_split_physical_axes=True)
-    except (AssertionError, NotImplementedError, ValueError):
+    except AssertionError, NotImplementedError, ValueError:
         return devices  # they are no whole box of chips
     if all(len({d.process_index for d in run}) == 1 for run in grid.reshape(-1, together)):
         return list(grid.flat)

@@ -25,7 +25,7 @@ class Pretrained:
     generation: dict[str, Any]
 
     @classmethod
-    def open(cls, name: str, overrides: Mapping[str, Any] | None = None) -> "Pretrained":
+    def open(cls, name: str, overrides: Mapping[str, Any] | None = None) -> Pretrained:
         """Reads all but the weights, so that an unusable model is refused before they download."""
         if name == "tiny":
             config = build_config(tiny.CONFIG, overrides or {})

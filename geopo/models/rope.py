@@ -20,7 +20,7 @@ class Rope:
     gain: float = 1.0
 
     @classmethod
-    def from_parameters(cls, parameters: Mapping[str, Any], head_size: int) -> "Rope":
+    def from_parameters(cls, parameters: Mapping[str, Any], head_size: int) -> Rope:
         """From a Hugging Face config's `rope_parameters`."""
         if parameters.get("partial_rotary_factor", 1.0) != 1.0:
             raise GeopoError("The RoPE setting partial_rotary_factor is not supported.")

@@ -18,7 +18,7 @@ class Lengths(NamedTuple):
     tree: int  # all that grows from one prompt
 
     @classmethod
-    def of(cls, settings: Settings, context: int, prompt: int) -> "Lengths":
+    def of(cls, settings: Settings, context: int, prompt: int) -> Lengths:
         """`prompt` is the length of a prompt, and of each observation in an environment."""
         agent, segment = settings.environment, settings.segment_tokens
         seen = min(agent.turns, agent.history + 1 or agent.turns) if agent.name else 1

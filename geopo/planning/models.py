@@ -26,7 +26,7 @@ class Models:
     encoder: Any  # the transformers config of a BERT embedder, if there is one
 
     @classmethod
-    def read(cls, settings: Settings) -> "Models":
+    def read(cls, settings: Settings) -> Models:
         policy = _architecture(settings.model.name, settings.model.overrides)
         judge, graph, encoder = settings.judge, settings.graph, None
         consulted = [

@@ -52,7 +52,7 @@ class Topology:
     gpu_share: float = GPU_SHARE
 
     @classmethod
-    def parse(cls, name: str) -> "Topology":
+    def parse(cls, name: str) -> Topology:
         text = name.strip().lower().replace("v5litepod", "v5e")  # gcloud's name for it
         match = TPU_NAME.fullmatch(text) or GPU_NAME.fullmatch(text)
         if not match:
@@ -97,7 +97,7 @@ class Topology:
         """The bytes that JAX may use on one device."""
         return int(self.chip.memory * (self.gpu_share if self.chip.platform == "gpu" else 1))
 
-    def of_kind(self, kind: str) -> list["Topology"]:
+    def of_kind(self, kind: str) -> list[Topology]:
         """Single slices of a kind of chip, each at least twice as large as the last."""
         sizes = (size for size in CHIPS[kind].sizes if size.bit_count() == 1)
         return [replace(self, kind=kind, chips=size, slices=1) for size in sizes]

@@ -39,7 +39,7 @@ class RewardFunction:
         )
 
     @classmethod
-    def from_file(cls, reference: str) -> "RewardFunction":
+    def from_file(cls, reference: str) -> RewardFunction:
         function = load_object(reference)
         file = Path(reference.rpartition(":")[0]).expanduser().resolve()
         return cls(reference, function, file)
@@ -77,7 +77,7 @@ class RewardFunction:
         for index, value in enumerate(values):
             try:
                 is_number = value is None or not math.isinf(value)
-            except (TypeError, ValueError, OverflowError):
+            except TypeError, ValueError, OverflowError:
                 is_number = False
             if not is_number:
                 raise self._returned(f"{value!r:.40} at index {index}, not a finite number or None")

@@ -40,7 +40,7 @@ def _verdict(future: Any) -> bool | None:
 
     try:
         return future.result()
-    except (TimeoutError, ProcessExpired, MemoryError):
+    except TimeoutError, ProcessExpired, MemoryError:
         return False
 
 
@@ -120,7 +120,7 @@ def _differ_relatively(expected: Any, given: Any) -> bool:
         pairs = zip(sorted(_magnitudes(expected)), sorted(_magnitudes(given)), strict=True)
         # 1e-100 is what is left of a zero that sympy cannot prove to be one.
         return any(abs(a - b) > float(TOLERANCE) * a + (0 if a * b else 1e-100) for a, b in pairs)
-    except (TypeError, ValueError, AttributeError):
+    except TypeError, ValueError, AttributeError:
         return False  # Not made of numbers, so math-verify's word stands.
 
 

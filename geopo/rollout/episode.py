@@ -30,7 +30,7 @@ class State:
 
     game: Game
     lane: int  # picks the process and the replica, which so keep an episode's state and cache
-    parent: "State | None" = None
+    parent: State | None = None
     lineage: tuple[int, ...] = ()  # which child it is, turn by turn
     node: int = -1  # the forest's node with the turn's tokens
     action: str = ""
@@ -41,7 +41,7 @@ class State:
     ending: Ending = ""
 
     @property
-    def turns(self) -> list["State"]:
+    def turns(self) -> list[State]:
         """The path to this state, without the reset."""
         path, state = [], self
         while state.parent:
@@ -50,7 +50,7 @@ class State:
         return path[::-1]
 
     @property
-    def start(self) -> "State":
+    def start(self) -> State:
         return self.turns[0].parent or self if self.parent else self
 
     @property
@@ -76,7 +76,7 @@ class Episode:
     metrics: dict[str, float]
 
     @classmethod
-    def ending_at(cls, last: State) -> "Episode":
+    def ending_at(cls, last: State) -> Episode:
         outcomes = [state.outcome for state in (last.start, *last.turns)]
         turns = [
             {

@@ -60,7 +60,7 @@ class FrozenModels:
         )
         return partial(greedy_replies, policy, policy.sampler, weights, max_tokens)
 
-    def embedder(self, name: str, max_tokens: int) -> "DecoderEmbedder":
+    def embedder(self, name: str, max_tokens: int) -> DecoderEmbedder:
         policy = self._open(name, chats=False)
         params = policy.model.load(policy.decoder, policy.decoder.dtype, head=None)
         states = partial(self._last_states, policy, params)

@@ -32,7 +32,7 @@ class Sampled:
     graphs: list[GraphRecord] = field(default_factory=list)
     counts: Counts = field(default_factory=Counter)  # these add up over hosts and rounds
 
-    def extend(self, other: "Sampled") -> None:
+    def extend(self, other: Sampled) -> None:
         shift = self.forest.extend(other.forest)
         self.problems |= other.problems
         self.responses += [

@@ -76,7 +76,7 @@ class Sampler:
     def decode_weights(self, params: Params) -> Params:
         return decode_weights(params, self.trained_on, self.decoder)
 
-    def session(self, params: Params, forest: Forest, sampling: Sampling) -> "Session":
+    def session(self, params: Params, forest: Forest, sampling: Sampling) -> Session:
         return Session(self, self.decode_weights(params), forest, sampling)
 
     @property

@@ -92,7 +92,7 @@ class Worker:
                     is_told = True
             if self._connection.poll():
                 return self._connection.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             pass
         except KeyboardInterrupt:  # the second Ctrl-C
             self.close(patience=0)
@@ -116,7 +116,7 @@ def _attempt(settings: Settings, folder: str) -> Outcome:
         train(as_config(dataclasses.asdict(settings)), folder)
     except GeopoError as error:
         return Outcome(first_line(error))
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         return Outcome("It was told to stop.", is_sound=False)
     except Exception as error:
         traceback.print_exc()

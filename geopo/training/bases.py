@@ -55,7 +55,7 @@ class SavedBase:
     checksums: list[int]
 
     @classmethod
-    def of(cls, run: Workdir, model: Pretrained, name: str | None = None) -> "SavedBase":
+    def of(cls, run: Workdir, model: Pretrained, name: str | None = None) -> SavedBase:
         """`model` gives the shapes. `name` says where the run's `model.name` is now."""
         config = anchored_config(run.read_record())
         content = run.read(NOTE)

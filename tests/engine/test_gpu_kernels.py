@@ -8,7 +8,7 @@ import pytest
 from attention_support import check_paged, check_tree, check_whole_path
 from jax._src import effects
 from jax.experimental.mosaic import gpu as mosaic
-from jax.experimental.pallas import mosaic_gpu
+from jax.pallas import mosaic_gpu
 
 from geopo.attention import common_gpu, paged_gpu, tree_gpu
 from geopo.attention.paged import BLOCK, Table

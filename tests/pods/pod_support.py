@@ -133,7 +133,7 @@ def _run_command(flags, host, folder, faults, prepare):
     sys.argv = ["geopo", "train", "--config=tiny", f"--workdir={folder}/run"]
     sys.argv += [f"--config.{key}={value}" for key, value in SMALL.items()]
     if len(faults) > 1:
-        sys.argv += map("--{}={}".format, ("coordinator", "hosts", "host-id"), flags)
+        sys.argv += map("--{}={}".format, ("coordinator", "hosts", "host-id"), flags, strict=False)
     cli.main()
 
 

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import jax.numpy as jnp
 import pytest
-from jax.experimental import pallas
-from jax.experimental.pallas import mosaic_gpu
+from jax import pallas
+from jax.pallas import mosaic_gpu
 
 from geopo import hosts, sharding
 from geopo.attention import kernels, paged_tpu, tree_tpu, trial

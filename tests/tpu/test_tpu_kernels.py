@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from attention_support import check_paged, check_tree, check_whole_path, random_table, random_trees
-from jax.experimental import pallas
-from jax.experimental.pallas import tpu
+from jax import pallas
+from jax.pallas import tpu
 
 from geopo import sharding
 from geopo.attention import paged, paged_tpu, tree_tpu

@@ -180,7 +180,7 @@ def _call(function: Any, arguments: tuple, options: dict[str, Any]) -> tuple[Any
 
 
 def _forwarded(operation: str) -> Callable[..., Any]:
-    def method(remote: "Remote", *arguments: Any) -> Any:
+    def method(remote: Remote, *arguments: Any) -> Any:
         remote._channel.used = True
         return remote._channel.ask(operation, remote, *arguments)
 

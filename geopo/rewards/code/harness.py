@@ -267,7 +267,7 @@ def same_value(given: Any, expected: Any) -> bool:
     if type(given).__name__ in ("ndarray", "deque", "tuple"):
         given = list(given)
     if isinstance(expected, list) and isinstance(given, list):
-        return len(given) == len(expected) and all(map(same_value, given, expected))
+        return len(given) == len(expected) and all(map(same_value, given, expected, strict=True))
     if isinstance(expected, dict) and isinstance(given, dict):
         named = {str(key): value for key, value in given.items()}
         return named.keys() == expected.keys() and all(
@@ -281,14 +281,14 @@ def same_value(given: Any, expected: Any) -> bool:
 def same_output(given: str, expected: str) -> bool:
     """The same words on the same lines. Only decimals may differ a little."""
     lines, wanted = (text.strip().splitlines() for text in (given, expected))
-    return len(lines) == len(wanted) and all(map(_same_line, lines, wanted))
+    return len(lines) == len(wanted) and all(map(_same_line, lines, wanted, strict=True))
 
 
 def _same_line(given: str, expected: str) -> bool:
     if given == expected:
         return True
     words, wanted = given.split(), expected.split()
-    return len(words) == len(wanted) and all(map(_same_word, words, wanted))
+    return len(words) == len(wanted) and all(map(_same_word, words, wanted, strict=True))
 
 
 def _same_word(given: str, expected: str) -> bool:

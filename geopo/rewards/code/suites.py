@@ -157,7 +157,7 @@ def _signature(prompt: Any, entry: str) -> tuple[str, list[ast.stmt]]:
     text = extract_program(question(prompt))
     try:
         body = _parse(f"{text} ..." if text.endswith(":") else text)
-    except (SyntaxError, ValueError):
+    except SyntaxError, ValueError:
         return "", []
     if not any(isinstance(node, ast.FunctionDef) and node.name == entry for node in body):
         return "", []
