@@ -82,9 +82,10 @@ def largest_error(shape: Shape, window: int | None, dtype: Any) -> float:
         pool = (jnp.zeros((1, kv_heads, tree.pool_slots, size), dtype),) * 2
         paged = [paged_attention(q, k, v, pool, slots=slots, table=t, **shared) for t in tables]
         # As few tiles as in decoding, which a GPU shares out among programs of which some are idle.
-        few = jax.tree.map(lambda x: x[:, picked], (q, k, v, positions, slots))
+        *few, at, own = (x[:, picked] for x in (q, k, v, positions, slots))
         table = jax.tree.map(lambda x: x[:, picked[::tile] // tile], tables[0])
-        decoded, _ = paged_attention(*few[:3], paged[0][1], *few[3:], table, window, mesh)
+        attend = partial(paged_attention, pool=paged[0][1], window=window, mesh=mesh)
+        decoded, _ = attend(*few, positions=at, slots=own, table=table)
         ours = decoded, *(mixed for mixed, _ in paged), out, *pull_back(d_out)
 
         *wide, d_wide = (x[0].astype(jnp.float32) for x in (q, k, v, d_out))
