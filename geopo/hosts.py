@@ -100,6 +100,10 @@ def gather[T](work: Callable[[], T]) -> list[T]:
             with interrupts.abandonable():
                 result = work()
         except (Exception, Stopped) as error:
+            # A failure asks every host to stop, and that stop must not hide the failure itself.
+            under_way = error.__context__ if isinstance(error, Stopped) else None
+            if isinstance(under_way, Exception) and _is_shared(under_way):
+                raise under_way from under_way.__cause__
             if jax.process_count() > 1 and not _is_shared(error):
                 _share(error)
             raise

@@ -25,7 +25,7 @@ from pod_support import (
 from safetensors.numpy import load_file
 
 import geopo
-from geopo import GeopoError, hosts
+from geopo import GeopoError, hosts, interrupts
 from geopo.training.logs import Logs
 from geopo.training.update import Updater
 
@@ -76,6 +76,18 @@ def failing(error):
     return hosts.gather(lambda: hosts.gather(work))
 
 
+def failing_and_stopped():
+    def work():
+        interrupts.check()
+        try:
+            failing(GeopoError("Bad."))
+        finally:
+            interrupts.request(signal.SIGTERM)  # as the news of a failure does
+
+    with interrupts.listening():
+        return hosts.gather(work)
+
+
 def train_with_own_seed(folder):
     return train(folder, {"seed": jax.process_index()})
 
@@ -92,6 +104,7 @@ def train_on_a_full_disk(folder):
 def test_all_get_every_result_or_error_and_stay_in_step(two, tmp_path):
     assert two(sized, 3) == [[b"", b"\1\1\1"]] * 2
     assert list(map(str, two(failing, GeopoError("Bad.")))) == ["Host 1: Bad."] * 2
+    assert list(map(str, two(failing_and_stopped))) == ["Host 1: Bad."] * 2
     told, own = two(failing, KeyError("k"))
     assert (type(own), type(told), str(told)) == (KeyError, GeopoError, "Host 1: KeyError: 'k'")
     assert two(sized, 100_000) == [[b"", b"\1" * 100_000]] * 2
