@@ -47,15 +47,20 @@ def load_object(reference: str) -> Any:
     return members[name]
 
 
+def existing_file(file: str) -> Path:
+    path = Path(file).expanduser().resolve()
+    if not path.is_file():
+        raise GeopoError(f"There is no file {file}.")
+    return path
+
+
 def module_name(path: Path) -> str:
     return f"{__name__}.{quote(bytes(path)).replace('.', '%2E')}"
 
 
 def load_file(file: str) -> ModuleType:
     """Runs a Python file as a module that can import the files beside it."""
-    path = Path(file).expanduser().resolve()
-    if not path.is_file():
-        raise GeopoError(f"There is no file {file}.")
+    path = existing_file(file)
     name = module_name(path)
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None

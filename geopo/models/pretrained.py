@@ -61,8 +61,7 @@ class Pretrained:
 
     def on_disk(self, seed: int = 0) -> Params:
         """The weights as arrays of which a slice is read, into NumPy, when it is asked for."""
-        decoder = Decoder(self.architecture, sharding.replica_mesh(jax.local_devices()[:1], 1))
-        return self._arrays(decoder.weight_shapes(), seed)
+        return self._arrays(Decoder.on_one_device(self.architecture).weight_shapes(), seed)
 
     def _arrays(self, shapes: Params, seed: int) -> Params:
         if self.name == "tiny":

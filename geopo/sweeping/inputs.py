@@ -1,12 +1,9 @@
 """Looks for a run's data and code without loading them, since a user's file may import JAX."""
 
-from pathlib import Path
-
-from geopo.errors import GeopoError
 from geopo.rewards.scoring import check_reward_name
 from geopo.settings import Settings
 from geopo.tasks.sources import check_source
-from geopo.user_code import names_user_code
+from geopo.user_code import existing_file, names_user_code
 
 
 def check_inputs(settings: Settings) -> None:
@@ -23,6 +20,4 @@ def check_inputs(settings: Settings) -> None:
         check_reward_name(reward)
     runner = settings.code.runner if "code" in rewards else ""
     for reference in filter(names_user_code, [*rewards, settings.environment.name, runner]):
-        file = reference.rpartition(":")[0] or reference
-        if not Path(file).expanduser().is_file():
-            raise GeopoError(f"There is no file {file}.")
+        existing_file(reference.rpartition(":")[0] or reference)
