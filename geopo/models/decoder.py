@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import flax.linen as nn
@@ -15,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from geopo import sharding
 from geopo.attention.tree import tree_attention
 from geopo.models.architecture import Architecture
-from geopo.models.linear import linear
+from geopo.models.linear import linear, transposed_linear
 from geopo.models.rope import Rotation, rotate
 
 Params = dict[str, Any]
@@ -39,15 +40,19 @@ class Dense(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        kernel = self.param("kernel", nn.initializers.zeros, (x.shape[-1], self.width))
+        if self.has_variable("params", "transposed"):
+            product = partial(transposed_linear, x, self.get_variable("params", "transposed"))
+        else:
+            kernel = self.param("kernel", nn.initializers.zeros, (x.shape[-1], self.width))
+            product = partial(linear, x, kernel)
         if self.has_variable("params", "lora_a"):
             a: jax.Array = self.get_variable("params", "lora_a")
             b: jax.Array = self.get_variable("params", "lora_b")
             # Added before rounding, since bfloat16 would lose an adapter's small first changes.
-            y = linear(x, kernel, jnp.float32) + linear(linear(x, a, x.dtype), b, jnp.float32)
+            y = product(jnp.float32) + linear(linear(x, a, x.dtype), b, jnp.float32)
             y = y.astype(x.dtype)
         else:
-            y = linear(x, kernel, x.dtype)
+            y = product(x.dtype)
         if self.has_bias:
             y += self.param("bias", nn.initializers.zeros, (self.width,)).astype(x.dtype)
         return y
@@ -166,8 +171,12 @@ class Decoder:
         return (params["head"] if "head" in params else params["embedding"].T).astype(self.dtype)
 
     def logits(self, head: jax.Array, hidden: jax.Array) -> jax.Array:
+        if self.architecture.tied and sharding.is_one_cpu(self.mesh):
+            logits = transposed_linear(hidden, head.T, jnp.float32)
+        else:
+            logits = linear(hidden, head, jnp.float32)
         # A CPU would fuse the product with the softmax after it, and take twice as long.
-        return jax.lax.optimization_barrier(linear(hidden, head, jnp.float32))
+        return jax.lax.optimization_barrier(logits)
 
     def places(self, positions: jax.Array, ends: jax.Array) -> Places:
         return Places(positions, ends, self.architecture.rope.at(positions))

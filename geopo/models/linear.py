@@ -1,11 +1,14 @@
-"""The decoder's one matrix product."""
+"""The decoder's matrix products."""
 
 from functools import partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from geopo.attention.softmax import matmul
+
+FEW_TOKENS = 64
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
@@ -29,6 +32,19 @@ def _backward(dtype: Any, saved: Any, d_y: jax.Array) -> tuple[jax.Array, jax.Ar
 
 
 linear.defvjp(_forward, _backward)
+
+
+def transposed_linear(x: jax.Array, transposed: jax.Array, dtype: Any) -> jax.Array:
+    """`x @ transposed.T`, for decoding on a CPU.
+
+    A CPU repacks a product's right operand at every call, which for few tokens takes as long as
+    the product. So then the tokens go on the right, and a barrier keeps them there.
+    """
+    tokens = x.reshape(-1, x.shape[-1])
+    if len(tokens) > FEW_TOKENS:
+        return linear(x, transposed.T, dtype)
+    y = jnp.inner(transposed, tokens, preferred_element_type=dtype)
+    return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
 
 
 def _product(equation: str, a: jax.Array, b: jax.Array, inputs: Any, output: Any) -> jax.Array:

@@ -23,7 +23,7 @@ def decode_weights(params: Params, trained_on: Mesh, decoder: Decoder) -> Params
     }
     if sharding.is_one_cpu(trained_on):
         tree = optax.tree.cast(tree, decoder.dtype)
-        return tree | {"layers": layer_views(tree["layers"], decoder.mesh)}
+        return tree | {"layers": list(map(_transposed, layer_views(tree["layers"], decoder.mesh)))}
     weights = converter(tree, trained_on, decoder)(decoder, tree)
 
     def on_this_host(array: jax.Array, layout: Any) -> jax.Array:
@@ -50,6 +50,15 @@ def _convert(decoder: Decoder, params: Params) -> Params:
     if decoder.mesh.shape["tensor"] == 1:
         layers = [_joined(layer) for layer in layers]
     return params | {"layers": layers}
+
+
+@jax.jit
+def _transposed(layer: Params) -> Params:
+    """With the matrices that `transposed_linear` takes."""
+    for part in layer.values():
+        if "kernel" in part:
+            part["transposed"] = part.pop("kernel").T
+    return layer
 
 
 def _joined(layer: Params) -> Params:
