@@ -31,7 +31,7 @@ from geopo.training.bases import SavedBase, saved_lora
 from geopo.training.checkpoints import Checkpoints
 from geopo.training.forking import check_same_model, fork_point
 from geopo.training.saved import saved_config, saved_step
-from geopo.user_code import names_user_code
+from geopo.user_code import file_of, names_user_code
 from geopo.workdir import RECORD, Workdir
 
 # Above this share of truncated responses, the length limit is much of what is being measured.
@@ -127,7 +127,7 @@ def _identity(
     if (game := settings.environment).name:
         rules["environment"] = [game.name, game.options, game.turns, game.history, game.context]
         rules["prompt"] = dataclasses.asdict(settings.prompt)
-    files = sorted({name.rpartition(":")[0] for name in graders if names_user_code(name)})
+    files = sorted({file_of(name) for name in graders if names_user_code(name)})
     return {
         "model": [settings.model.name, settings.model.overrides, policy.model.stop_tokens],
         "dtype": jnp.dtype(policy.decoder.dtype).name,

@@ -35,6 +35,10 @@ def names_user_code(name: str) -> bool:
     return ".py:" in name or name.endswith(".py")
 
 
+def file_of(reference: str) -> str:
+    return reference.rpartition(":")[0] or reference
+
+
 def load_object(reference: str) -> Any:
     """The function or class that `file.py:name` stands for."""
     if reference.endswith(".py"):

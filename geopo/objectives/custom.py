@@ -17,7 +17,7 @@ from geopo.objectives.advantages import Groups
 from geopo.objectives.base import Constants, Losses, Metrics, Objective, Rollout
 from geopo.objectives.parameters import as_number, choice, flag, parameter, refusal
 from geopo.objectives.ratios import Fraction, Tokens
-from geopo.user_code import describe, load_object, parameters_of
+from geopo.user_code import describe, existing_file, file_of, load_object, parameters_of
 
 with epy.lazy_imports():
     import jax
@@ -100,12 +100,12 @@ class UserObjective(Objective):
 
 def user_objective_class(reference: str) -> type[Objective]:
     """The class for `file.py:function`. It is the same class until the file changes."""
-    path = Path(reference.rpartition(":")[0]).expanduser().resolve()
-    return _build_class(reference, path, path.read_bytes() if path.is_file() else None)
+    path = existing_file(file_of(reference))
+    return _build_class(reference, path, path.read_bytes())
 
 
 @functools.cache
-def _build_class(reference: str, path: Path, source: bytes | None) -> type[Objective]:
+def _build_class(reference: str, path: Path, source: bytes) -> type[Objective]:
     function = load_object(reference)
     taken = {*dir(UserObjective), *inspect.get_annotations(UserObjective)}
     inputs, options = [], {}

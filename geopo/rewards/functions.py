@@ -12,7 +12,14 @@ from typing import Any
 import numpy as np
 
 from geopo.errors import GeopoError
-from geopo.user_code import describe, load_object, module_name, parameters_of
+from geopo.user_code import (
+    describe,
+    existing_file,
+    file_of,
+    load_object,
+    module_name,
+    parameters_of,
+)
 
 # What a function is given beside the problems' columns.
 GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -40,9 +47,7 @@ class RewardFunction:
 
     @classmethod
     def from_file(cls, reference: str) -> RewardFunction:
-        function = load_object(reference)
-        file = Path(reference.rpartition(":")[0]).expanduser().resolve()
-        return cls(reference, function, file)
+        return cls(reference, load_object(reference), existing_file(file_of(reference)))
 
     def __call__(self, arguments: dict[str, Any], loop: asyncio.Runner) -> np.ndarray:
         count = len(arguments["completions"])

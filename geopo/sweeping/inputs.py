@@ -3,7 +3,7 @@
 from geopo.rewards.scoring import check_reward_name
 from geopo.settings import Settings
 from geopo.tasks.sources import check_source
-from geopo.user_code import existing_file, names_user_code
+from geopo.user_code import existing_file, file_of, names_user_code
 
 
 def check_inputs(settings: Settings) -> None:
@@ -20,4 +20,4 @@ def check_inputs(settings: Settings) -> None:
         check_reward_name(reward)
     runner = settings.code.runner if "code" in rewards else ""
     for reference in filter(names_user_code, [*rewards, settings.environment.name, runner]):
-        existing_file(reference.rpartition(":")[0] or reference)
+        existing_file(file_of(reference))
