@@ -16,7 +16,7 @@ from geopo.ladder import rung
 from geopo.models import meshes
 from geopo.models.architecture import Architecture
 from geopo.models.decoder import Decoder, Params
-from geopo.models.lora import adapter_shapes
+from geopo.models.lora import Base, adapter_shapes
 from geopo.models.scoring import needs_remat, row_lengths
 from geopo.objectives import Objective
 from geopo.planning import PROMPT_TOKENS, working
@@ -24,6 +24,7 @@ from geopo.planning.devices import StandIn, stand_ins
 from geopo.planning.lengths import Lengths, longest_row
 from geopo.planning.models import Consulted, Models
 from geopo.planning.topology import Topology
+from geopo.rollout.layout import joined
 from geopo.rollout.sampler import CACHE_SHARE, Sampler
 from geopo.settings import LoraSettings, MeshSettings, Settings
 
@@ -174,8 +175,8 @@ def _held(run: Run, decoder: Decoder, others: Others) -> tuple[int, dict[str, in
 
 def _decode_copy(decoder: Decoder, lora: LoraSettings) -> int:
     shape = decoder.architecture
-    adapters = _adapters(shape, lora) if lora.rank else {}
-    return _bytes([_weights(shape), adapters], decoder)
+    is_joined = decoder.mesh.shape["tensor"] == 1
+    return _bytes(_adapted(shape, lora, is_joined) if lora.rank else _weights(shape), decoder)
 
 
 def _has_win_rate(run: Run) -> bool:
@@ -228,3 +229,11 @@ def _weights(shape: Architecture) -> Params:
 @cache
 def _adapters(shape: Architecture, lora: LoraSettings) -> Params:
     return adapter_shapes(Decoder.on_one_device(shape), lora)
+
+
+@cache
+def _adapted(shape: Architecture, lora: LoraSettings, is_joined: bool) -> Params:
+    weights = jax.eval_shape(Base.adapted, Base(_weights(shape), lora), _adapters(shape, lora))
+    if is_joined:  # which pads the adapters with zeros
+        weights["layers"] = jax.eval_shape(jax.vmap(joined), weights["layers"])
+    return weights

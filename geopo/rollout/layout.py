@@ -12,6 +12,9 @@ from geopo import sharding
 from geopo.models.decoder import JOINED, Decoder, Params
 from geopo.models.weights import layer_views
 
+# In bytes. A CPU decodes with larger layers where they lie, which is slower but takes no memory.
+LARGEST_CPU_COPY = 2 * 2**30
+
 
 def decode_weights(params: Params, trained_on: Mesh, decoder: Decoder) -> Params:
     """Casts, unstacks and reshards. Every host takes part, and then decodes on its own.
@@ -23,7 +26,10 @@ def decode_weights(params: Params, trained_on: Mesh, decoder: Decoder) -> Params
     }
     if sharding.is_one_cpu(trained_on):
         tree = optax.tree.cast(tree, decoder.dtype)
-        return tree | {"layers": list(map(_transposed, layer_views(tree["layers"], decoder.mesh)))}
+        layers = layer_views(tree["layers"], decoder.mesh)
+        if sum(x.nbytes for x in jax.tree.leaves(layers)) <= LARGEST_CPU_COPY:
+            layers = [_transposed(layer) for layer in layers]
+        return tree | {"layers": layers}
     weights = converter(tree, trained_on, decoder)(decoder, tree)
 
     def on_this_host(array: jax.Array, layout: Any) -> jax.Array:
@@ -48,7 +54,7 @@ def _convert(decoder: Decoder, params: Params) -> Params:
         for i in range(decoder.architecture.layers)
     ]
     if decoder.mesh.shape["tensor"] == 1:
-        layers = [_joined(layer) for layer in layers]
+        layers = [joined(layer) for layer in layers]
     return params | {"layers": layers}
 
 
@@ -61,7 +67,7 @@ def _transposed(layer: Params) -> Params:
     return layer
 
 
-def _joined(layer: Params) -> Params:
+def joined(layer: Params) -> Params:
     """With few rows, a narrow product takes about as long as a wide one."""
     layer = dict(layer)
     for name, members in JOINED.items():

@@ -92,6 +92,18 @@ def test_a_cpu_updates_its_weights_in_place_after_sampling():
     assert state.params["layers"]["up"]["kernel"].unsafe_buffer_pointer() == address
 
 
+def test_a_cpu_samples_alike_from_a_model_too_large_to_copy(monkeypatch):
+    _, _, policy, params = small_setup()
+    copied = sample_forest(policy, params, (4,))[0]
+    monkeypatch.setattr("geopo.rollout.layout.LARGEST_CPU_COPY", 0)
+    view = policy.sampler.decode_weights(params)["layers"][1]["up"]["kernel"]
+    address = params["layers"]["up"]["kernel"].unsafe_buffer_pointer()
+    assert view.unsafe_buffer_pointer() == address + view.nbytes
+    for one, other in zip(copied.nodes, sample_forest(policy, params, (4,))[0].nodes, strict=True):
+        assert one.tokens == other.tokens
+        np.testing.assert_allclose(one.logp, other.logp, atol=1e-5)
+
+
 def test_views_of_the_weights_neither_outlive_an_update_nor_are_overwritten_by_one():
     settings, objective, policy, params = small_setup()
     forest = add_units(sample_forest(policy, params, (4,), 2)[0])
