@@ -76,7 +76,7 @@ def _row_length(
     seen = set(next(paths))
     first = total = sum(sizes[i] for i in seen)
     if first > row_tokens:
-        eighth = max(rung(first, row_tokens) // 8, min(row_tokens, 512))
+        eighth = max(rung(first, 16) // 8, min(row_tokens, 512))
         return -(-first // eighth) * eighth
     for path in paths:
         total += sum(sizes[i] for i in path if i not in seen)
@@ -84,7 +84,7 @@ def _row_length(
         if total > rows * row_tokens:
             break
     share = (total + (rows - 1) * first) // rows  # each further row repeats some context
-    shortest = max(row_tokens // SHORTEST_ROW, 16)
+    shortest = rung(row_tokens // SHORTEST_ROW, 16)
     length = min(rung(share, shortest), row_tokens)
     if length - share > max(length // 4, 2 * shortest):
         length //= 2  # a full half row and a short one cost less than this one

@@ -32,6 +32,6 @@ def configure() -> None:
 
 
 def return_freed_memory() -> None:
-    """For the end of a run, in a process that lives on."""
+    """The pages must be faulted in again, so this is for between the phases of a run."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

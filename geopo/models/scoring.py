@@ -14,7 +14,12 @@ from geopo.packing import Packed
 from geopo.settings import TrainSettings
 
 # The usual length first. A CPU's is so short that each row might repeat a long shared prompt.
-ROW_TOKENS = {"cpu": (1024, 2048, 4096, 8192), "gpu": (8192,), "tpu": (4096,)}
+# Its steps are fine, since there a row's padding soon costs more than compiling another shape.
+ROW_TOKENS = {
+    "cpu": (*range(1024, 4096, 256), *range(4096, 8193, 1024)),
+    "gpu": (8192,),
+    "tpu": (4096,),
+}
 # The share of free memory that a micro-batch's saved matmuls may take.
 ACTIVATION_SHARE = 0.3
 

@@ -111,6 +111,8 @@ class Trainer:
         step, started = self.position.step + 1, time.perf_counter()
         sampled, problems = self.collector.collect(self.params, step, self.position.problems)
         row = {"step": step, **rollout_metrics(sampled)}
+        if sharding.is_one_cpu(self.policy.decoder.mesh):
+            runtime.return_freed_memory()  # The update's arrays are too large for sampling's holes.
         collected = time.perf_counter()
         self.prepared, decoder, tokens = None, self.policy.decoder, sampled.counts["tokens/sampled"]
         flops = forward_flops(decoder.architecture, sampled.forest.nodes if tokens else (), tokens)
