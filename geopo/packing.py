@@ -39,34 +39,41 @@ class Row(NamedTuple):
     nodes: set[int]
 
 
-def pack_tightly(
-    forest: Forest, units: Sequence[int], rows: int, row_tokens: Sequence[int], width: int
-) -> list[Packed]:
-    """In the shortest of these rows at which padding and repeated context do not add too much."""
-    needed = sum(forest.nodes[i].input_count for i in forest.context(units))
-    for length in row_tokens:
-        batches = pack(forest, units, rows, length, width)
-        if len(batches) < 2 or sum(b.tokens.size for b in batches) <= LOOSEST * needed:
-            break
-    return batches
+class Batch(NamedTuple):
+    """A micro-batch before its tokens are laid out."""
+
+    rows: list[Row]
+    length: int
+    most_units: int
 
 
 def pack(
-    forest: Forest, units: Sequence[int], rows: int, row_tokens: int, width: int
+    forest: Forest, units: Sequence[int], rows: int, row_tokens: Sequence[int], width: int
 ) -> list[Packed]:
-    """Every unit is in exactly one row, whole. Its other ancestors there are untrained context."""
+    """Every unit is in exactly one row, whole. Its other ancestors there are untrained context.
+
+    It takes the first of `row_tokens` at which padding and repeated context do not add too much.
+    """
     paths = {unit: forest.context([unit]) for unit in units}
     sizes = {i: forest.nodes[i].input_count for path in paths.values() for i in path}
+    for longest in row_tokens:
+        batches = list(_batches(paths, sizes, rows, longest, width))
+        held = rows * sum(batch.length for batch in batches)
+        if len(batches) < 2 or held <= LOOSEST * sum(sizes.values()):
+            break
+    return [_stacked(forest, batch) for batch in batches]
+
+
+def _batches(
+    paths: dict[int, tuple[int, ...]], sizes: dict[int, int], rows: int, row_tokens: int, width: int
+) -> Iterator[Batch]:
     # Depth-first, with the longest siblings first, so that short ones are left to fill the gaps.
     pending = sorted(paths, key=lambda unit: [(-sizes[i], i) for i in paths[unit]])
-    batches = []
     while pending:
         length = _row_length(map(paths.__getitem__, pending), sizes, rows, row_tokens)
         most_units = min(length, max(UNIT_SPACE * length // width, 1))
         filled = [_fill(pending, paths, sizes, length, most_units) for _ in range(rows)]
-        laid_out = [_lay_out(forest, row, length, most_units) for row in filled]
-        batches.append(Packed(*map(np.stack, zip(*laid_out, strict=True))))
-    return batches
+        yield Batch(filled, length, most_units)
 
 
 def _row_length(
@@ -109,6 +116,11 @@ def _fill(
         else:
             place += 1
     return row
+
+
+def _stacked(forest: Forest, batch: Batch) -> Packed:
+    laid_out = [_lay_out(forest, row, batch.length, batch.most_units) for row in batch.rows]
+    return Packed(*map(np.stack, zip(*laid_out, strict=True)))
 
 
 def _lay_out(forest: Forest, row: Row, length: int, most_units: int) -> Packed:

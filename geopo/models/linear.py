@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from geopo.attention.softmax import matmul
 
@@ -43,7 +42,7 @@ def transposed_linear(x: jax.Array, transposed: jax.Array, dtype: Any) -> jax.Ar
     tokens = x.reshape(-1, x.shape[-1])
     if len(tokens) > FEW_TOKENS:
         return linear(x, transposed.T, dtype)
-    y = jnp.inner(transposed, tokens, preferred_element_type=dtype)
+    y = matmul("oi,ti->ot", transposed, tokens, dtype)
     return jax.lax.optimization_barrier(y).T.reshape(*x.shape[:-1], -1)
 
 

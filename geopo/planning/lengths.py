@@ -50,5 +50,5 @@ def longest_row(tokens: int, row_tokens: int) -> int:
     """The row that the packer gives to a unit of this many tokens with its context."""
     forest = Forest()
     forest.units.append(Unit((forest.add(forest.add(None, [0]), [0] * (tokens - 1)),), 0, 0))
-    (packed,) = pack(forest, [0], 1, row_tokens, rung(tokens, 1))
+    (packed,) = pack(forest, [0], 1, [row_tokens], rung(tokens, 1))
     return max(packed.tokens.shape[1], row_tokens)

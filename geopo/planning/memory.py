@@ -24,7 +24,7 @@ from geopo.planning.devices import StandIn, stand_ins
 from geopo.planning.lengths import Lengths, longest_row
 from geopo.planning.models import Consulted, Models
 from geopo.planning.topology import Topology
-from geopo.rollout.layout import joined
+from geopo.rollout.layout import joined, joins
 from geopo.rollout.sampler import CACHE_SHARE, Sampler
 from geopo.settings import LoraSettings, MeshSettings, Settings
 
@@ -175,8 +175,7 @@ def _held(run: Run, decoder: Decoder, others: Others) -> tuple[int, dict[str, in
 
 def _decode_copy(decoder: Decoder, lora: LoraSettings) -> int:
     shape = decoder.architecture
-    is_joined = decoder.mesh.shape["tensor"] == 1
-    return _bytes(_adapted(shape, lora, is_joined) if lora.rank else _weights(shape), decoder)
+    return _bytes(_adapted(shape, lora, joins(decoder)) if lora.rank else _weights(shape), decoder)
 
 
 def _has_win_rate(run: Run) -> bool:

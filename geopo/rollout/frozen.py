@@ -19,7 +19,7 @@ from geopo.models import meshes
 from geopo.models.decoder import Params
 from geopo.models.pretrained import Pretrained
 from geopo.models.scoring import Scorer, row_lengths
-from geopo.packing import UNIT_SPACE, Packed, pack_tightly
+from geopo.packing import UNIT_SPACE, Packed, pack
 from geopo.remote import Chat, Conversation
 from geopo.rollout.policy import Policy
 from geopo.rollout.sampler import Sampler, Sampling, Session
@@ -81,7 +81,7 @@ class FrozenModels:
         for root in forest.add_prompts(texts, [0] * len(texts)):
             forest.units.append(Unit((forest.add(root, [0]),), group=0, prompt=0))
         rows, lengths = sharding.row_count(mesh), row_lengths(self.settings.train, mesh)
-        batches = pack_tightly(forest, range(len(texts)), rows, lengths, 8 * UNIT_SPACE)
+        batches = pack(forest, range(len(texts)), rows, lengths, 8 * UNIT_SPACE)
         scorer = Scorer(policy.decoder)
         outputs = [_first_states(scorer, params, sharding.put_rows(b, mesh)) for b in batches]
         states = np.zeros((len(texts), policy.model.architecture.width), np.float32)

@@ -53,7 +53,7 @@ def _convert(decoder: Decoder, params: Params) -> Params:
         jax.tree.map(lambda stack, i=i: stack[i], params["layers"])
         for i in range(decoder.architecture.layers)
     ]
-    if decoder.mesh.shape["tensor"] == 1:
+    if joins(decoder):
         layers = [joined(layer) for layer in layers]
     return params | {"layers": layers}
 
@@ -65,6 +65,11 @@ def _transposed(layer: Params) -> Params:
         if "kernel" in part:
             part["transposed"] = part.pop("kernel").T
     return layer
+
+
+def joins(decoder: Decoder) -> bool:
+    """Matrices that are split over devices stay apart, or the shards would cut across them."""
+    return decoder.mesh.shape["tensor"] == 1
 
 
 def joined(layer: Params) -> Params:

@@ -19,7 +19,7 @@ from geopo.models.decoder import Decoder, Params
 from geopo.models.lora import Base
 from geopo.models.scoring import Scorer, needs_remat, row_lengths
 from geopo.objectives import Objective, Rollout
-from geopo.packing import Packed, pack_tightly
+from geopo.packing import Packed, pack
 from geopo.settings import Settings
 from geopo.training.gradient import UnitInputs, add_gradient, score, zero_gradient
 from geopo.training.optimizer import Optimizer, TrainState
@@ -193,7 +193,7 @@ class Updater:
 
     def _pack(self, forest: Forest, units: np.ndarray, width: int) -> list[Packed]:
         rows, lengths = sharding.row_count(self.mesh), row_lengths(self.settings.train, self.mesh)
-        return pack_tightly(forest, units.tolist(), rows, lengths, width)
+        return pack(forest, units.tolist(), rows, lengths, width)
 
     def _count_flops(self, forest: Forest, units: np.ndarray, passes: int) -> None:
         nodes = [forest.nodes[i] for i in forest.context(units.tolist())]

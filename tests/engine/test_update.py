@@ -9,7 +9,7 @@ from geopo.models import logits
 from geopo.models.scoring import Scorer
 from geopo.models.weights import layer_views
 from geopo.objectives import OBJECTIVES
-from geopo.packing import pack, pack_tightly
+from geopo.packing import pack
 from geopo.rollout.sampler import Sampling
 from geopo.training.gradient import UnitInputs, fused_add_gradient
 from geopo.training.optimizer import Optimizer
@@ -57,7 +57,7 @@ def test_packing_shows_every_token_its_path_and_nothing_else(seed):
             forest.units.append(Unit((node,), 0, 0))
     seen = []
     rows, row_tokens = rng.integers(1, 5), int(rng.choice([16, 64, 256]))
-    for packed in pack(forest, range(len(forest.units)), rows, row_tokens, width=8):
+    for packed in pack(forest, range(len(forest.units)), rows, [row_tokens], width=8):
         for row, slot in np.argwhere(packed.lengths > 0):
             seen.append(packed.units[row, slot])
             node = forest.nodes[forest.units[seen[-1]].nodes[0]]
@@ -78,7 +78,7 @@ def test_rows_grow_only_where_they_would_mostly_repeat_a_prompt(prompt, lengths)
     root = forest.add(None, [1] * prompt)
     reply = 28 if prompt < 100 else 16
     forest.units = [Unit((forest.add(root, [2] * reply),), 0, 0) for _ in range(16)]
-    batches = pack_tightly(forest, range(16), 1, (128, 512), width=32)
+    batches = pack(forest, range(16), 1, (128, 512), width=32)
     assert [packed.tokens.size for packed in batches] == lengths
 
 
@@ -209,7 +209,7 @@ def test_memory_grows_with_neither_tokens_times_vocabulary_nor_tokens_squared():
     def temporary_bytes(length):
         forest = Forest()
         forest.units = [Unit((forest.add(forest.add(None, [1]), [1] * length),), 0, 0)]
-        (packed,) = pack(forest, [0], 1, length, length)
+        (packed,) = pack(forest, [0], 1, [length], length)
         ones = np.ones(packed.units.shape, np.float32)
         logp, weights = np.zeros((*ones.shape, length), np.float32), scorer.decoder.weight_shapes()
         inputs = UnitInputs(ones, {"advantages": ones, "present": ones > 0}, logp, logp, None)
