@@ -56,10 +56,13 @@ def pack(
     """
     paths = {unit: forest.context([unit]) for unit in units}
     sizes = {i: forest.nodes[i].input_count for path in paths.values() for i in path}
+    # Depth-first, with the longest siblings first, so that short ones are left to fill the gaps.
+    paths = dict(sorted(paths.items(), key=lambda item: [(-sizes[i], i) for i in item[1]]))
+    needed = sum(sizes.values())
     for longest in row_tokens:
         batches = list(_batches(paths, sizes, rows, longest, width))
         held = rows * sum(batch.length for batch in batches)
-        if len(batches) < 2 or held <= LOOSEST * sum(sizes.values()):
+        if len(batches) < 2 or held <= LOOSEST * needed:
             break
     return [_stacked(forest, batch) for batch in batches]
 
@@ -67,8 +70,7 @@ def pack(
 def _batches(
     paths: dict[int, tuple[int, ...]], sizes: dict[int, int], rows: int, row_tokens: int, width: int
 ) -> Iterator[Batch]:
-    # Depth-first, with the longest siblings first, so that short ones are left to fill the gaps.
-    pending = sorted(paths, key=lambda unit: [(-sizes[i], i) for i in paths[unit]])
+    pending = list(paths)
     while pending:
         length = _row_length(map(paths.__getitem__, pending), sizes, rows, row_tokens)
         most_units = min(length, max(UNIT_SPACE * length // width, 1))
