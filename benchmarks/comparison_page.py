@@ -49,9 +49,9 @@ def table(columns):
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def stage_table(results, own_columns):
+def stage_table(results, own_columns, without=()):
     """The sweep's own table, under the papers' names, with further means over seeds."""
-    columns = results.columns()
+    columns = {title: cells for title, cells in results.columns().items() if title not in without}
     columns["Method"] = [NAMES[row.method] for row in results.rows]
     if "Verdict" in columns:
         first = results.rows[0].method
@@ -145,7 +145,9 @@ def sections(stages, page):
         plot_sentiment(sentiment, plot := page.with_name(f"{page.stem}_kl.png"))
         own = {"Late KL a response": (lambda run: late("kl/unit", run), ".2f")}
         picture = f"![Reward against KL]({plot.name})"
-        yield "Under a learned reward", f"{stage_table(sentiment, own)}\n\n{picture}"
+        # Greedy responses end at the reward's ceiling, where a difference means nothing.
+        scores = stage_table(sentiment, own, without=("Difference", "Verdict"))
+        yield "Under a learned reward", f"{scores}\n\n{picture}"
     if has_runs[SEARCH]:
         yield "The search for a learning rate", search_table(stages[SEARCH])
 
