@@ -28,7 +28,7 @@ NAMES = {
     "online_dpo": "Online DPO",
 }
 CURVES = {
-    "reward": "Training reward (DAPO's with its penalty)",
+    "reward": "Training reward (DAPO's is penalised)",
     "entropy": "Entropy",
     "grad_norm": "Gradient norm",
     "completions/mean_length": "Response length",
@@ -64,17 +64,26 @@ def stage_table(results, own_columns, without=()):
     return f"`{results.title().replace(results.metric, results.metric + '`')}.\n\n{table(columns)}"
 
 
-def search_table(search):
+def search_table(search, measure, form):
     winners = winners_of(search)
     methods = list(dict.fromkeys(row.method for row in search.rows))
     columns = {"Method": [NAMES[method] for method in methods]}
     for row in sorted(search.rows, key=lambda row: row.values[RATE]):
         cells = columns.setdefault(f"{row.values[RATE]:g}", [""] * len(methods))
         for run in row.runs:
-            score = f"{100 * run.final(search.metric):.1f}"
+            value = format(measure(run), form)
             is_best = winners.get(row.method) is run
-            cells[methods.index(row.method)] = f"**{score}**" if is_best else score
-    return f"Validation accuracy in %, on one seed. The chosen rate is bold.\n\n{table(columns)}"
+            cells[methods.index(row.method)] = f"**{value}**" if is_best else value
+    return table(columns)
+
+
+def search_tables(search):
+    accuracy = search_table(search, lambda run: 100 * run.final(search.metric), ".1f")
+    entropy = search_table(search, lambda run: late("entropy", run), ".3f")
+    return (
+        f"Validation accuracy in %, on one seed. The chosen rate is bold.\n\n{accuracy}\n\n"
+        f"Late entropy of the same runs, which compares methods at one rate.\n\n{entropy}"
+    )
 
 
 def plot_final(final, path):
@@ -92,6 +101,8 @@ def plot_final(final, path):
             if line := band(row.runs, key, "num_tokens", 8):
                 panel.plot(line["x"], line["mean"], color=colour)
     scores.set_yticks(range(len(rows)), [NAMES[row.method] for _, row in rows])
+    for label, (index, _) in zip(scores.get_yticklabels(), rows, strict=True):
+        label.set_color(f"C{index}")  # the key to the other panels
     scores.set(title="Test accuracy: seeds, mean, 95% interval", xlabel="%")
     scores.invert_yaxis()
     for panel, (key, title) in zip(curves, CURVES.items(), strict=True):
@@ -149,7 +160,7 @@ def sections(stages, page):
         scores = stage_table(sentiment, own, without=("Difference", "Verdict"))
         yield "Under a learned reward", f"{scores}\n\n{picture}"
     if has_runs[SEARCH]:
-        yield "The search for a learning rate", search_table(stages[SEARCH])
+        yield "The search for a learning rate", search_tables(stages[SEARCH])
 
 
 def main():

@@ -116,7 +116,7 @@ def test_the_whole_comparison_on_the_tiny_model(tmp_path):
 
     run("comparison.py", "--tiny")
     page = run("comparison_page.py", "--page=page.md")
-    assert "not finished" not in page and page.count("**") == 2 * 9
+    assert "not finished" not in page and page.count("**") == 2 * 2 * 9
     assert (tmp_path / "page.png").exists() and (tmp_path / "page_kl.png").exists()
     for summary in tmp_path.glob("w/*/summaries/gopo*[02].json"):
         summary.unlink()
