@@ -1,13 +1,14 @@
 """Compares nine methods on SmolLM2 and three steps of arithmetic, for the same sampled tokens.
 
-    python benchmarks/comparison.py         # about eight hours on two cores; goes on if run again
+    python benchmarks/comparison.py         # about ten hours on two cores; goes on if run again
     python benchmarks/comparison_page.py    # the table, the plots and the papers' claims
 
-It is three sweeps, whose summaries are kept in benchmarks/comparison/:
+It is four sweeps, whose summaries are kept in benchmarks/comparison/:
 
     search     each method at the same learning rates, on one seed, scored on the validation split
     final      each method at its best rate, on fresh seeds, scored on the test split
     sentiment  DAR against GRPO with a KL penalty and online DPO, under a learned reward (torch)
+    control    GRPO as in final, but at the rate that most methods chose
 
 To time one run of the search: geopo train --config=benchmarks/comparison.py --workdir=runs/one
 """
@@ -15,6 +16,7 @@ To time one run of the search: geopo train --config=benchmarks/comparison.py --w
 import argparse
 import os
 import shutil
+import statistics
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +26,7 @@ from geopo.config import with_overrides
 
 ROOT = Path(__file__).resolve().parents[1]
 FOLDER = ROOT / "benchmarks" / "comparison"
-STAGES = SEARCH, FINAL, SENTIMENT = "search", "final", "sentiment"
+STAGES = SEARCH, FINAL, SENTIMENT, CONTROL = "search", "final", "sentiment", "control"
 RATE = "optimizer.learning_rate"
 
 
@@ -67,7 +69,7 @@ METHODS = ("grpo", "dapo", "gspo", "gopo", "holder", "ripo", "dar", "tree", "gra
 SENTIMENT_METHODS = ("grpo_kl", "online_dpo", "dar")
 GRPO_KL = {"objective.name": "grpo", "objective.kl": 0.04}  # the weight in GRPO's paper
 UNTIL_THE_BUDGET = 1000  # steps
-# No checkpoint is kept, since 63 of them would take 100 GB. An interrupted run starts again.
+# No checkpoint is kept, since 66 of them would take 100 GB. An interrupted run starts again.
 EVERY_RUN = {
     "steps": UNTIL_THE_BUDGET,
     "eval.every": UNTIL_THE_BUDGET,
@@ -115,6 +117,12 @@ def final_config(sizes, winners):
         "sweep.overrides": own,
     }
     return task_config(sizes, overrides)
+
+
+def control_config(sizes, winners):
+    """The rate alone moves entropy and accuracy, so a claim needs GRPO at its method's rate too."""
+    usual = statistics.mode(run.config[RATE] for run in winners.values())
+    return with_overrides(final_config(sizes, {}), {"sweep.methods": ("grpo",), RATE: usual})
 
 
 def sentiment_config(sizes):
@@ -170,6 +178,7 @@ def main():
 
     if winners := winners_of(run(SEARCH, search_config(sizes))):
         run(FINAL, final_config(sizes, winners))
+        run(CONTROL, control_config(sizes, winners))
     run(SENTIMENT, sentiment_config(sizes))
     if failed:
         sys.exit(f"{len(failed)} of the runs failed. The same command tries again.")

@@ -9,8 +9,8 @@ import argparse
 import statistics
 from pathlib import Path
 
-from comparison import FINAL, FOLDER, RATE, ROOT, SEARCH, SENTIMENT, STAGES, winners_of
-from comparison_claims import evaluated, findings, frontier, late
+from comparison import CONTROL, FINAL, FOLDER, RATE, ROOT, SEARCH, SENTIMENT, STAGES, winners_of
+from comparison_claims import UNFINISHED, evaluated, findings, frontier, late
 from matplotlib import pyplot
 
 from geopo.reporting.charts import band
@@ -34,11 +34,20 @@ CURVES = {
     "completions/mean_length": "Response length",
     "kl": "KL from the start, a token",
 }
+TASK_COLUMNS = {
+    "Rate": (lambda run: run.config[RATE], "g"),
+    "Steps": (lambda run: run.last_step, ".0f"),
+    "Late entropy": (lambda run: late("entropy", run), ".3f"),
+    "Test length": (lambda run: evaluated("mean_length", run), ".1f"),
+}
 RULE = """\
 Each interval is 95% over seeds, by Welch's t, with no correction for the number of claims. A
 claim *shows* if its interval lies wholly on the claimed side of no difference. Otherwise it
-*does not show* if the interval falls short of the margin, and *cannot be told* if it holds that
-too. The margin is the paper's own effect, except for RIPO and DAR, where it is ours. RIPO's
+*does not show* if the interval falls short of the margin, so that the effect is reversed, absent
+or smaller than claimed. It *cannot be told* if the interval holds both no difference and the
+margin.
+
+The margin is the paper's own effect, except for RIPO and DAR, where it is ours. RIPO's
 entropy must stay above half of its first step's while GRPO's mean falls below. DAR's needs a
 shared range of at least 0.5 nats a response. "Late" is the last third of a run's steps. These
 rules were fixed before any run, in `benchmarks/comparison_claims.py`."""
@@ -64,26 +73,29 @@ def stage_table(results, own_columns, without=()):
     return f"`{results.title().replace(results.metric, results.metric + '`')}.\n\n{table(columns)}"
 
 
-def search_table(search, measure, form):
+def search_table(search):
     winners = winners_of(search)
     methods = list(dict.fromkeys(row.method for row in search.rows))
     columns = {"Method": [NAMES[method] for method in methods]}
     for row in sorted(search.rows, key=lambda row: row.values[RATE]):
         cells = columns.setdefault(f"{row.values[RATE]:g}", [""] * len(methods))
         for run in row.runs:
-            value = format(measure(run), form)
+            value = f"{100 * run.final(search.metric):.1f}"
             is_best = winners.get(row.method) is run
             cells[methods.index(row.method)] = f"**{value}**" if is_best else value
-    return table(columns)
+    return f"Validation accuracy in %, on one seed. The chosen rate is bold.\n\n{table(columns)}"
 
 
-def search_tables(search):
-    accuracy = search_table(search, lambda run: 100 * run.final(search.metric), ".1f")
-    entropy = search_table(search, lambda run: late("entropy", run), ".3f")
-    return (
-        f"Validation accuracy in %, on one seed. The chosen rate is bold.\n\n{accuracy}\n\n"
-        f"Late entropy of the same runs, which compares methods at one rate.\n\n{entropy}"
-    )
+def claims_table(found):
+    titles = "Claim", "Statistic", "Margin", "Measured", "Verdict"
+    return table(dict(zip(titles, zip(*found, strict=True), strict=True)))
+
+
+def at_one_rate(final, control):
+    """The claims that can be judged among the control and the methods that chose its rate."""
+    rate = control["grpo"][0].config[RATE]
+    peers = {method: runs for method, runs in final.items() if runs[0].config[RATE] == rate}
+    return [finding for finding in findings(peers | control, {}) if finding.verdict != UNFINISHED]
 
 
 def plot_final(final, path):
@@ -118,7 +130,11 @@ def plot_sentiment(sentiment, path):
         for run in row.runs:
             label = NAMES[row.method] if run is row.runs[0] else None
             panel.plot(*frontier(run), ".-", color=f"C{index}", alpha=0.8, label=label)
-    panel.set(title="A line for each seed", xlabel="KL from the start, a response", ylabel="reward")
+    panel.set(
+        title="A line for each seed",
+        xlabel="KL from the start, a response",
+        ylabel="sampled reward",
+    )
     panel.legend(frameon=False)
     save(figure, path)
 
@@ -134,33 +150,33 @@ def finished(results):
 
 
 def sections(stages, page):
-    final, sentiment = stages[FINAL], stages[SENTIMENT]
+    final, sentiment, control = stages[FINAL], stages[SENTIMENT], stages[CONTROL]
     has_runs = {stage: any(row.runs for row in results.rows) for stage, results in stages.items()}
     if has_runs[FINAL]:
         plot_final(final, plot := page.with_name(f"{page.stem}.png"))
-        own = {
-            "Rate": (lambda run: run.config[RATE], "g"),
-            "Steps": (lambda run: run.last_step, ".0f"),
-            "Late entropy": (lambda run: late("entropy", run), ".3f"),
-            "Test length": (lambda run: evaluated("mean_length", run), ".1f"),
-        }
         picture = f"![Each method's test accuracy, and its mean curves]({plot.name})"
-        yield "Results", f"{stage_table(final, own)}\n\n{picture}"
+        yield "Results", f"{stage_table(final, TASK_COLUMNS)}\n\n{picture}"
 
-    found = findings(finished(final), finished(sentiment))
-    titles = "Claim", "Statistic", "Margin", "Measured", "Verdict"
-    claims = table(dict(zip(titles, zip(*found, strict=True), strict=True)))
+    claims = claims_table(findings(finished(final), finished(sentiment)))
     yield "The papers' claims", f"{claims}\n\n{RULE}"
+
+    if finished(control) and (found := at_one_rate(finished(final), finished(control))):
+        scores = stage_table(control, TASK_COLUMNS, without=("Difference", "Verdict"))
+        yield "The claims at one rate", f"{scores}\n\n{claims_table(found)}"
 
     if has_runs[SENTIMENT]:
         plot_sentiment(sentiment, plot := page.with_name(f"{page.stem}_kl.png"))
-        own = {"Late KL a response": (lambda run: late("kl/unit", run), ".2f")}
+        own = {
+            "Late sampled reward": (lambda run: late("reward", run), ".3f"),
+            "Late KL a response": (lambda run: late("kl/unit", run), ".2f"),
+            "Late length": (lambda run: late("completions/mean_length", run), ".1f"),
+        }
         picture = f"![Reward against KL]({plot.name})"
         # Greedy responses end at the reward's ceiling, where a difference means nothing.
         scores = stage_table(sentiment, own, without=("Difference", "Verdict"))
         yield "Under a learned reward", f"{scores}\n\n{picture}"
     if has_runs[SEARCH]:
-        yield "The search for a learning rate", search_tables(stages[SEARCH])
+        yield "The search for a learning rate", search_table(stages[SEARCH])
 
 
 def main():

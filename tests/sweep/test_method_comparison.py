@@ -64,6 +64,34 @@ def test_each_method_goes_on_at_its_best_rate_once_it_has_tried_all(script, tmp_
     assert final[1].settings.objective["schedule_steps"] == 7
 
 
+def test_the_control_is_the_finals_grpo_at_the_usual_rate(script):
+    comparison = script("comparison")
+    rates = {"grpo": 3e-5, "gopo": 3e-6, "tree": 3e-6}
+    winners = {name: Run("", None, {comparison.RATE: rate}, {}) for name, rate in rates.items()}
+    control, final = (
+        [
+            run.settings
+            for run in Grid(make(comparison.REAL, winners), {}).runs
+            if run.method == "grpo"
+        ]
+        for make in (comparison.control_config, comparison.final_config)
+    )
+    assert [settings.optimizer.learning_rate for settings in control] == [3e-6] * 3
+    for part in ("seed", "objective", "rollout", "train", "data", "eval"):
+        assert [getattr(s, part) for s in control] == [getattr(s, part) for s in final]
+
+
+def test_a_method_at_another_rate_is_not_judged_against_the_control(script):
+    def runs(rate, end):
+        curves = [made_up(entropy=[1, 1, end + seed / 1000]).metrics for seed in range(3)]
+        return [Run("", None, {"optimizer.learning_rate": rate}, metrics) for metrics in curves]
+
+    at_one_rate = script("comparison_page").at_one_rate
+    final = {"grpo": runs(1e-5, 0.1), "ripo": runs(3e-6, 0.4)}
+    assert at_one_rate(final, {"grpo": runs(3e-6, 0.4)})[1].measured.startswith("×1.00")
+    assert at_one_rate(final, {"grpo": runs(3e-5, 0.4)}) == []
+
+
 @pytest.mark.parametrize(
     ("low", "high", "margin", "expected"),
     [
@@ -116,7 +144,8 @@ def test_the_whole_comparison_on_the_tiny_model(tmp_path):
 
     run("comparison.py", "--tiny")
     page = run("comparison_page.py", "--page=page.md")
-    assert "not finished" not in page and page.count("**") == 2 * 2 * 9
+    assert "not finished" not in page and page.count("**") == 2 * 9
+    assert "## The claims at one rate" in page
     assert (tmp_path / "page.png").exists() and (tmp_path / "page_kl.png").exists()
     for summary in tmp_path.glob("w/*/summaries/gopo*[02].json"):
         summary.unlink()
