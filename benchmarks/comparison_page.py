@@ -152,16 +152,17 @@ def finished(results):
 def sections(stages, page):
     final, sentiment, control = stages[FINAL], stages[SENTIMENT], stages[CONTROL]
     has_runs = {stage: any(row.runs for row in results.rows) for stage, results in stages.items()}
+    done = {stage: finished(results) for stage, results in stages.items()}
     if has_runs[FINAL]:
         plot_final(final, plot := page.with_name(f"{page.stem}.png"))
         picture = f"![Each method's test accuracy, and its mean curves]({plot.name})"
         yield "Results", f"{stage_table(final, TASK_COLUMNS)}\n\n{picture}"
 
-    claims = claims_table(findings(finished(final), finished(sentiment)))
+    claims = claims_table(findings(done[FINAL], done[SENTIMENT]))
     yield "The papers' claims", f"{claims}\n\n{RULE}"
 
-    if finished(control) and (found := at_one_rate(finished(final), finished(control))):
-        scores = stage_table(control, TASK_COLUMNS, without=("Difference", "Verdict"))
+    if done[CONTROL] and (found := at_one_rate(done[FINAL], done[CONTROL])):
+        scores = stage_table(control, TASK_COLUMNS)
         yield "The claims at one rate", f"{scores}\n\n{claims_table(found)}"
 
     if has_runs[SENTIMENT]:
