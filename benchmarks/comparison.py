@@ -1,6 +1,6 @@
 """Compares nine methods on SmolLM2 and three steps of arithmetic, for the same sampled tokens.
 
-    python benchmarks/comparison.py         # about ten hours on two cores; goes on if run again
+    python benchmarks/comparison.py         # about 16 hours on one core; goes on if run again
     python benchmarks/comparison_page.py    # the table, the plots and the papers' claims
 
 It is four sweeps, whose summaries are kept in benchmarks/comparison/:
