@@ -7,6 +7,7 @@ It rewrites the page below its mark, and puts the plots beside it.
 
 import argparse
 import statistics
+from dataclasses import replace
 from pathlib import Path
 
 from comparison import CONTROL, FINAL, FOLDER, RATE, ROOT, SEARCH, SENTIMENT, STAGES, winners_of
@@ -41,16 +42,23 @@ TASK_COLUMNS = {
     "Test length": (lambda run: evaluated("mean_length", run), ".1f"),
 }
 RULE = """\
-Each interval is 95% over seeds, by Welch's t, with no correction for the number of claims. A
-claim *shows* if its interval lies wholly on the claimed side of no difference. Otherwise it
-*does not show* if the interval falls short of the margin, so that the effect is reversed, absent
-or smaller than claimed. It *cannot be told* if the interval holds both no difference and the
-margin.
+Each interval is 95% over seeds, by Student's t (Welch's for a difference), with no correction for
+the number of claims. A ratio is of geometric means. A claim *shows* if its interval lies wholly on
+the claimed side of no difference. Otherwise it *does not show* if the interval falls short of the
+margin, so that the effect is reversed, absent or smaller than claimed. It *cannot be told* if the
+interval holds both no difference and the margin.
 
 The margin is the paper's own effect, except for RIPO and DAR, where it is ours. RIPO's
 entropy must stay above half of its first step's while GRPO's mean falls below. DAR's needs a
 shared range of at least 0.5 nats a response. "Late" is the last third of a run's steps. These
 rules were fixed before any run, in `benchmarks/comparison_claims.py`."""
+ONE_RATE = """\
+GRPO here is `control`, which is run again at the rate that most methods chose. The other rows are
+those methods' runs from above, so a claim that does not involve GRPO is unchanged."""
+TWO_REWARDS = """\
+Before and Mean are of greedy responses to held-out prompts. The late columns and the plot are of
+responses sampled in training. A step's KL is noisy, so the plot and DAR's claims pool neighbouring
+steps until it only rises."""
 
 
 def table(columns):
@@ -92,10 +100,11 @@ def claims_table(found):
 
 
 def at_one_rate(final, control):
-    """The claims that can be judged among the control and the methods that chose its rate."""
-    rate = control["grpo"][0].config[RATE]
-    peers = {method: runs for method, runs in final.items() if runs[0].config[RATE] == rate}
-    return [finding for finding in findings(peers | control, {}) if finding.verdict != UNFINISHED]
+    """The control's row, then those of the other methods that chose its rate."""
+    rate = control.rows[0].runs[0].config[RATE]
+    others = (row for row in final.rows if row.runs and row.method != "grpo")
+    peers = [row for row in others if row.runs[0].config[RATE] == rate]
+    return replace(control, rows=control.rows + peers)
 
 
 def plot_final(final, path):
@@ -161,13 +170,17 @@ def sections(stages, page):
     claims = claims_table(findings(done[FINAL], done[SENTIMENT]))
     yield "The papers' claims", f"{claims}\n\n{RULE}"
 
-    if done[CONTROL] and (found := at_one_rate(done[FINAL], done[CONTROL])):
-        scores = stage_table(control, TASK_COLUMNS)
-        yield "The claims at one rate", f"{scores}\n\n{claims_table(found)}"
+    if done[CONTROL]:
+        peers = at_one_rate(final, control)
+        scores = stage_table(peers, TASK_COLUMNS, without=("Tokens", "Seconds"))
+        found = [each for each in findings(finished(peers), {}) if each.verdict != UNFINISHED]
+        parts = [ONE_RATE, scores, *([claims_table(found)] if found else [])]
+        yield "The claims at one rate", "\n\n".join(parts)
 
     if has_runs[SENTIMENT]:
         plot_sentiment(sentiment, plot := page.with_name(f"{page.stem}_kl.png"))
         own = {
+            "Steps": TASK_COLUMNS["Steps"],
             "Late sampled reward": (lambda run: late("reward", run), ".3f"),
             "Late KL a response": (lambda run: late("kl/unit", run), ".2f"),
             "Late length": (lambda run: late("completions/mean_length", run), ".1f"),
@@ -175,7 +188,7 @@ def sections(stages, page):
         picture = f"![Reward against KL]({plot.name})"
         # Greedy responses end at the reward's ceiling, where a difference means nothing.
         scores = stage_table(sentiment, own, without=("Difference", "Verdict"))
-        yield "Under a learned reward", f"{scores}\n\n{picture}"
+        yield "Under a learned reward", f"{scores}\n\n{TWO_REWARDS}\n\n{picture}"
     if has_runs[SEARCH]:
         yield "The search for a learning rate", search_table(stages[SEARCH])
 

@@ -12,6 +12,7 @@ from sweep_support import MadeUpTraining
 import geopo
 from geopo.reporting.intervals import Interval
 from geopo.reporting.runs import Run
+from geopo.reporting.sweep_table import Results, Row
 from geopo.schema import build
 from geopo.settings import DataSettings
 from geopo.sweeping.grid import Grid
@@ -82,14 +83,14 @@ def test_the_control_is_the_finals_grpo_at_the_usual_rate(script):
 
 
 def test_a_method_at_another_rate_is_not_judged_against_the_control(script):
-    def runs(rate, end):
-        curves = [made_up(entropy=[1, 1, end + seed / 1000]).metrics for seed in range(3)]
-        return [Run("", None, {"optimizer.learning_rate": rate}, metrics) for metrics in curves]
+    def results(**rates):
+        runs = {name: Run("", None, {"optimizer.learning_rate": rates[name]}, {}) for name in rates}
+        return Results("", [Row(name, {}, [""], [run]) for name, run in runs.items()], {})
 
     at_one_rate = script("comparison_page").at_one_rate
-    final = {"grpo": runs(1e-5, 0.1), "ripo": runs(3e-6, 0.4)}
-    assert at_one_rate(final, {"grpo": runs(3e-6, 0.4)})[1].measured.startswith("×1.00")
-    assert at_one_rate(final, {"grpo": runs(3e-5, 0.4)}) == []
+    final, control = results(grpo=3e-6, gopo=1e-5, ripo=3e-6), results(grpo=3e-6)
+    first, second = at_one_rate(final, control).rows
+    assert first is control.rows[0] and second is final.rows[2]
 
 
 @pytest.mark.parametrize(
