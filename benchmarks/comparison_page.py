@@ -161,16 +161,15 @@ def finished(results):
 def sections(stages, page):
     final, sentiment, control = stages[FINAL], stages[SENTIMENT], stages[CONTROL]
     has_runs = {stage: any(row.runs for row in results.rows) for stage, results in stages.items()}
-    done = {stage: finished(results) for stage, results in stages.items()}
     if has_runs[FINAL]:
         plot_final(final, plot := page.with_name(f"{page.stem}.png"))
         picture = f"![Each method's test accuracy, and its mean curves]({plot.name})"
         yield "Results", f"{stage_table(final, TASK_COLUMNS)}\n\n{picture}"
 
-    claims = claims_table(findings(done[FINAL], done[SENTIMENT]))
+    claims = claims_table(findings(finished(final), finished(sentiment)))
     yield "The papers' claims", f"{claims}\n\n{RULE}"
 
-    if done[CONTROL]:
+    if finished(control):
         peers = at_one_rate(final, control)
         scores = stage_table(peers, TASK_COLUMNS, without=("Tokens", "Seconds"))
         found = [each for each in findings(finished(peers), {}) if each.verdict != UNFINISHED]

@@ -83,14 +83,23 @@ def test_the_control_is_the_finals_grpo_at_the_usual_rate(script):
 
 
 def test_a_method_at_another_rate_is_not_judged_against_the_control(script):
-    def results(**rates):
-        runs = {name: Run("", None, {"optimizer.learning_rate": rates[name]}, {}) for name in rates}
-        return Results("", [Row(name, {}, [""], [run]) for name, run in runs.items()], {})
+    def row(method, rate, end):
+        curves = [made_up(entropy=[1, 1, end + seed / 1000]).metrics for seed in range(3)]
+        runs = [Run("", None, {"optimizer.learning_rate": rate}, metrics) for metrics in curves]
+        return Row(method, {}, [""] * 3, runs)
 
-    at_one_rate = script("comparison_page").at_one_rate
-    final, control = results(grpo=3e-6, gopo=1e-5, ripo=3e-6), results(grpo=3e-6)
-    first, second = at_one_rate(final, control).rows
-    assert first is control.rows[0] and second is final.rows[2]
+    page = script("comparison_page")
+    grpo, gopo, ripo = row("grpo", 3e-6, 0.1), row("gopo", 1e-5, 0.4), row("ripo", 3e-6, 0.4)
+
+    def judged(control):
+        peers = page.at_one_rate(Results("", [grpo, gopo, ripo], {}), Results("", [control], {}))
+        found = page.findings(page.finished(peers), {})
+        return peers.rows, [each for each in found if each.verdict != page.UNFINISHED]
+
+    (first, second), found = judged(control := row("grpo", 3e-6, 0.4))
+    assert first is control and second is ripo
+    assert found[1].measured.startswith("×1.00")
+    assert judged(row("grpo", 3e-5, 0.4))[1] == []
 
 
 @pytest.mark.parametrize(
